@@ -1,0 +1,25 @@
+# Static, so that a program can also link fp8d::proto, or the server, and register each message once.
+add_library(fp8d_client STATIC
+  casts.cc client.cc connection.cc lease_keeper.cc linear.cc names.cc quantize.cc session.cc
+  strided.cc tensor.cc transport.cc wire.cc)
+add_library(fp8d::client ALIAS fp8d_client)
+target_include_directories(fp8d_client PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)
+target_compile_features(fp8d_client PUBLIC cxx_std_20)
+target_link_libraries(fp8d_client
+  PUBLIC absl::span absl::status absl::statusor absl::time
+  PRIVATE fp8d_proto absl::cord absl::status_macros absl::strings absl::synchronization
+          Threads::Threads)
+# One translation unit parses the gRPC headers once, so file-local names must differ.
+set_target_properties(fp8d_client PROPERTIES
+  EXPORT_NAME client UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+
+install(TARGETS fp8d_client EXPORT fp8d)
+install(DIRECTORY include/fp8d DESTINATION include)
+
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(fp8dConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(EXPORT fp8d NAMESPACE fp8d:: FILE fp8dTargets.cmake DESTINATION lib/cmake/fp8d)
+install(FILES ${PROJECT_SOURCE_DIR}/cmake/fp8dConfig.cmake
+              ${CMAKE_CURRENT_BINARY_DIR}/fp8dConfigVersion.cmake
+        DESTINATION lib/cmake/fp8d)

@@ -1,0 +1,288 @@
+#include "client/cpp/casts.h"
+
+#include <algorithm>
+#include <optional>
+#include <string_view>
+#include <variant>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+#include "client/cpp/transport.h"
+#include "client/cpp/wire.h"
+
+namespace fp8d::client::internal {
+namespace {
+
+std::string ItemLabel(std::string_view name, size_t index) {
+  if (name.empty()) return absl::StrCat("tensor ", index);
+  return absl::StrCat("tensor \"", absl::Utf8SafeCEscape(name), "\"");
+}
+
+absl::Status CheckResultCount(int got, size_t expected) {
+  if (static_cast<size_t>(got) == expected) return absl::OkStatus();
+  return absl::DataLossError(
+      absl::StrCat("the server sent ", got, " results for ", expected, " tensors"));
+}
+
+// The shape of the values that are cast.
+Shape CastShape(const QuantizeItem& item) {
+  Shape shape = item.input.shape;
+  const auto* swiglu = std::get_if<SwiGlu>(&item.options.producer);
+  if (swiglu != nullptr && !swiglu->up && !shape.empty()) shape.back() /= 2;
+  return shape;
+}
+
+absl::StatusOr<Cost> CostOf(const QuantizeItem& item) {
+  const QuantizeOptions& options = item.options;
+  Cost cost{.request = {.fixed = item.name.size()}, .response = {.fixed = item.name.size()}};
+  ABSL_RETURN_IF_ERROR(cost.AddInput("input", item.input));
+  if (const auto* delayed = std::get_if<Delayed>(&options.scaling)) {
+    cost.request.fixed += delayed->slot.size();
+  } else if (const auto* given = std::get_if<GivenScale>(&options.scaling)) {
+    ABSL_RETURN_IF_ERROR(given->scale.Validate()).SetPrepend() << "scale: ";
+    ABSL_RETURN_IF_ERROR(
+        cost.request.AddInline(given->scale.shape, ElementSize(given->scale.dtype)));
+  }
+  if (const auto* norm = std::get_if<Norm>(&options.producer)) {
+    ABSL_RETURN_IF_ERROR(cost.AddInput("norm weight", norm->weight));
+    ABSL_RETURN_IF_ERROR(cost.AddInput("norm bias", norm->bias));
+    if (norm->residual) {
+      ABSL_RETURN_IF_ERROR(cost.AddInput("residual", *norm->residual));
+      ABSL_RETURN_IF_ERROR(
+          cost.response.AddPayload(item.input.shape, ElementSize(item.input.dtype)));
+    }
+  } else if (const auto* swiglu = std::get_if<SwiGlu>(&options.producer); swiglu && swiglu->up) {
+    ABSL_RETURN_IF_ERROR(cost.AddInput("up", *swiglu->up));
+  }
+
+  const Shape shape = CastShape(item);
+  ABSL_RETURN_IF_ERROR(cost.response.AddPayload(shape, 1));
+  if (options.layout == Layout::kBoth) {
+    ABSL_RETURN_IF_ERROR(cost.response.AddPayload(shape, 1));
+  }
+  // An fp32 amax a group, beside either one E8M0 byte or an fp32 scale and its inverse.
+  const size_t group_bytes = options.granularity == Granularity::kMx ? 5 : 12;
+  ABSL_RETURN_IF_ERROR(
+      cost.response.AddInline(ScaleShape(shape, options.granularity), group_bytes));
+  return cost;
+}
+
+absl::StatusOr<Cost> CostOf(const DequantizeItem& item) {
+  Cost cost{.request = {.fixed = item.name.size()}};
+  ABSL_RETURN_IF_ERROR(cost.AddInput("data", item.data));
+  ABSL_RETURN_IF_ERROR(cost.AddInput("scale_inv", item.scale_inv));
+  ABSL_RETURN_IF_ERROR(cost.response.AddPayload(item.data.shape, ElementSize(item.dtype)));
+  return cost;
+}
+
+template <typename Item>
+absl::StatusOr<std::vector<Cost>> CostsOf(absl::Span<const Item> items) {
+  std::vector<Cost> costs(items.size());
+  for (size_t i = 0; i < items.size(); ++i) {
+    ABSL_ASSIGN_OR_RETURN(costs[i], CostOf(items[i]),
+                          _.SetPrepend() << ItemLabel(items[i].name, i) << ": ");
+  }
+  return costs;
+}
+
+absl::Status EncodeNorm(const Norm& norm, const TensorView& input, Transfer& transfer,
+                        v1::Norm& to) {
+  to.set_kind(ToProto(norm.kind));
+  to.set_eps(norm.eps);
+  if (norm.weight) {
+    ABSL_RETURN_IF_ERROR(transfer.Send(*norm.weight, Strides::kContiguous, *to.mutable_weight()));
+  }
+  if (norm.bias) {
+    ABSL_RETURN_IF_ERROR(transfer.Send(*norm.bias, Strides::kContiguous, *to.mutable_bias()));
+  }
+  if (!norm.residual) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(transfer.Send(*norm.residual, Strides::kContiguous, *to.mutable_residual()));
+  return transfer.Expect(input.shape, ElementSize(input.dtype),
+                         [&] { return to.mutable_residual_sum_to(); });
+}
+
+absl::Status Encode(const QuantizeItem& item, Transfer& transfer, v1::QuantizeItem& to) {
+  const QuantizeOptions& options = item.options;
+  to.set_name(item.name);
+  to.set_format(ToProto(options.format));
+  to.set_granularity(ToProto(options.granularity));
+  to.set_pow2(options.pow2);
+  to.set_layout(ToProto(options.layout));
+  to.set_statistics(options.statistics);
+  if (const auto* delayed = std::get_if<Delayed>(&options.scaling)) {
+    to.mutable_delayed()->set_slot(delayed->slot);
+    to.mutable_delayed()->set_read_only(!delayed->record);
+  } else if (const auto* given = std::get_if<GivenScale>(&options.scaling)) {
+    ABSL_RETURN_IF_ERROR(transfer.SendInline(given->scale, *to.mutable_scale()));
+  }
+
+  Strides strides = Strides::kContiguous;
+  if (const auto* norm = std::get_if<Norm>(&options.producer)) {
+    ABSL_RETURN_IF_ERROR(EncodeNorm(*norm, item.input, transfer, *to.mutable_norm()));
+  } else if (const auto* swiglu = std::get_if<SwiGlu>(&options.producer)) {
+    v1::SwiGlu& gated = *to.mutable_swiglu();
+    if (swiglu->up) {
+      ABSL_RETURN_IF_ERROR(transfer.Send(*swiglu->up, strides, *gated.mutable_up()));
+    }
+  } else {
+    strides = Strides::kRowsOrColumns;
+  }
+  ABSL_RETURN_IF_ERROR(transfer.Send(item.input, strides, *to.mutable_input()));
+
+  const Shape shape = CastShape(item);
+  if (options.layout != Layout::kTransposed) {
+    ABSL_RETURN_IF_ERROR(transfer.Expect(shape, 1, [&] { return to.mutable_data_to(); }));
+  }
+  if (options.layout != Layout::kRowMajor) {
+    ABSL_RETURN_IF_ERROR(transfer.Expect(shape, 1, [&] { return to.mutable_transposed_to(); }));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Encode(const DequantizeItem& item, Transfer& transfer, v1::DequantizeItem& to) {
+  to.set_name(item.name);
+  to.set_granularity(ToProto(item.granularity));
+  to.set_dtype(ToProto(item.dtype));
+  ABSL_RETURN_IF_ERROR(
+      transfer.Send(item.scale_inv, Strides::kContiguous, *to.mutable_scale_inv()));
+  ABSL_RETURN_IF_ERROR(transfer.Send(item.data, Strides::kRowsOrColumns, *to.mutable_data()));
+  return transfer.Expect(item.data.shape, ElementSize(item.dtype),
+                         [&] { return to.mutable_output_to(); });
+}
+
+absl::Status DecodeScales(const v1::QuantizedTensor& from, Transfer& transfer,
+                          QuantizedTensor& to) {
+  if (from.has_tensor_scale()) {
+    const auto scalar = [](float value) { return Tensor::CopyOf(TensorView::Of({&value, 1}, {})); };
+    ABSL_ASSIGN_OR_RETURN(to.scale, scalar(from.tensor_scale().scale()));
+    ABSL_ASSIGN_OR_RETURN(to.scale_inv, scalar(from.tensor_scale().scale_inv()));
+    ABSL_ASSIGN_OR_RETURN(to.amax, scalar(from.tensor_scale().amax()));
+    return absl::OkStatus();
+  }
+  const v1::GroupScales& tables = from.group_scales();
+  if (tables.has_e8m0()) {
+    ABSL_ASSIGN_OR_RETURN(to.scale_inv, transfer.Receive(tables.e8m0()));
+  } else {
+    ABSL_ASSIGN_OR_RETURN(to.scale, transfer.Receive(tables.scale()));
+    ABSL_ASSIGN_OR_RETURN(to.scale_inv, transfer.Receive(tables.scale_inv()));
+  }
+  ABSL_ASSIGN_OR_RETURN(to.amax, transfer.Receive(tables.amax()));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<QuantizedTensor> Decode(const v1::QuantizedTensor& from, const QuantizeItem& item,
+                                       Transfer& transfer) {
+  QuantizedTensor to{.name = item.name,
+                     .granularity = item.options.granularity,
+                     .layout = item.options.layout,
+                     .nonfinite = from.nonfinite(),
+                     .clipped = from.clipped()};
+  ABSL_RETURN_IF_ERROR(DecodeScales(from, transfer, to));
+  if (from.has_data()) {
+    ABSL_ASSIGN_OR_RETURN(to.data, transfer.Receive(from.data()));
+  }
+  if (from.has_transposed()) {
+    ABSL_ASSIGN_OR_RETURN(to.transposed, transfer.Receive(from.transposed()));
+  }
+  if (from.has_residual_sum()) {
+    ABSL_ASSIGN_OR_RETURN(to.residual_sum, transfer.Receive(from.residual_sum()));
+  }
+  if (from.has_statistics()) {
+    to.statistics = {.flushed_share = from.statistics().flushed_share(),
+                     .clipped_share = from.statistics().clipped_share(),
+                     .sqnr_db = from.statistics().sqnr_db()};
+  }
+  return to;
+}
+
+}  // namespace
+
+absl::StatusOr<std::vector<QuantizedTensor>> Quantize(Connection& connection,
+                                                      const std::string& session_id, uint64_t step,
+                                                      absl::Span<const QuantizeItem> items) {
+  // The server cannot be left to refuse this: a large tensor would record into a temporary session.
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (session_id.empty() && std::holds_alternative<Delayed>(items[i].options.scaling)) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          ItemLabel(items[i].name, i), ": delayed scaling needs a session; use Session::Quantize"));
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Cost> costs, CostsOf(items));
+  std::vector<QuantizedTensor> results(items.size());
+  ABSL_RETURN_IF_ERROR(ForEachCall(
+      connection, session_id, costs,
+      [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
+        v1::QuantizeRequest request;
+        for (size_t i = begin; i < end; ++i) {
+          ABSL_RETURN_IF_ERROR(Encode(items[i], transfer, *request.add_items()));
+        }
+        request.set_session_id(transfer.session_id());
+        request.set_step(step);
+        ABSL_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Quantize, request));
+        ABSL_RETURN_IF_ERROR(CheckResultCount(response.tensors_size(), end - begin));
+        for (size_t i = begin; const v1::QuantizedTensor& tensor : response.tensors()) {
+          ABSL_ASSIGN_OR_RETURN(results[i], Decode(tensor, items[i], transfer));
+          ++i;
+        }
+        return absl::OkStatus();
+      }));
+  return results;
+}
+
+absl::StatusOr<std::vector<Tensor>> Dequantize(Connection& connection,
+                                               absl::Span<const DequantizeItem> items) {
+  ABSL_ASSIGN_OR_RETURN(const std::vector<Cost> costs, CostsOf(items));
+  std::vector<Tensor> results;
+  ABSL_RETURN_IF_ERROR(ForEachCall(
+      connection, "", costs, [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
+        v1::DequantizeRequest request;
+        for (size_t i = begin; i < end; ++i) {
+          ABSL_RETURN_IF_ERROR(Encode(items[i], transfer, *request.add_items()));
+        }
+        request.set_session_id(transfer.session_id());
+        ABSL_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Dequantize, request));
+        ABSL_RETURN_IF_ERROR(CheckResultCount(response.tensors_size(), end - begin));
+        for (const v1::Tensor& tensor : response.tensors()) {
+          ABSL_ASSIGN_OR_RETURN(results.emplace_back(), transfer.Receive(tensor));
+        }
+        return absl::OkStatus();
+      }));
+  return results;
+}
+
+absl::StatusOr<std::vector<TensorScale>> ComputeScales(Connection& connection,
+                                                       absl::Span<const TensorView> tensors,
+                                                       const ScaleOptions& options) {
+  // A tensor's four results are smaller than its description in the request.
+  std::vector<Cost> costs(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    ABSL_RETURN_IF_ERROR(costs[i].AddInput(ItemLabel("", i), tensors[i]));
+  }
+  std::vector<TensorScale> results;
+  ABSL_RETURN_IF_ERROR(ForEachCall(
+      connection, "", costs, [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
+        v1::ComputeScalesRequest request;
+        for (size_t i = begin; i < end; ++i) {
+          ABSL_RETURN_IF_ERROR(
+              transfer.Send(tensors[i], Strides::kRowsOrColumns, *request.add_tensors()));
+        }
+        request.set_session_id(transfer.session_id());
+        request.set_format(ToProto(options.format));
+        request.set_pow2(options.pow2);
+        ABSL_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::ComputeScales, request));
+        const int count = std::min({response.amax_size(), response.scale_size(),
+                                    response.scale_inv_size(), response.nonfinite_size()});
+        ABSL_RETURN_IF_ERROR(CheckResultCount(count, end - begin));
+        for (int i = 0; i < count; ++i) {
+          results.push_back({.amax = response.amax(i),
+                             .scale = response.scale(i),
+                             .scale_inv = response.scale_inv(i),
+                             .nonfinite = response.nonfinite(i)});
+        }
+        return absl::OkStatus();
+      }));
+  return results;
+}
+
+}  // namespace fp8d::client::internal

@@ -1,0 +1,39 @@
+// The calls of quantize.proto, for Client and Session alike.
+
+#ifndef FP8D_CLIENT_CPP_CASTS_H_
+#define FP8D_CLIENT_CPP_CASTS_H_
+
+#include <cstdint>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/types/span.h"
+#include "client/cpp/connection.h"
+#include "fp8d/quantize.h"
+
+namespace fp8d::client::internal {
+
+// `session_id` is empty for no session.
+absl::StatusOr<std::vector<QuantizedTensor>> Quantize(Connection& connection,
+                                                      const std::string& session_id, uint64_t step,
+                                                      absl::Span<const QuantizeItem> items);
+
+absl::StatusOr<std::vector<Tensor>> Dequantize(Connection& connection,
+                                               absl::Span<const DequantizeItem> items);
+
+absl::StatusOr<std::vector<TensorScale>> ComputeScales(Connection& connection,
+                                                       absl::Span<const TensorView> tensors,
+                                                       const ScaleOptions& options);
+
+// The result of a batch of one.
+template <typename T>
+absl::StatusOr<T> Only(absl::StatusOr<std::vector<T>> results) {
+  if (!results.ok()) return std::move(results).status();
+  return std::move(results->front());
+}
+
+}  // namespace fp8d::client::internal
+
+#endif  // FP8D_CLIENT_CPP_CASTS_H_

@@ -1,0 +1,108 @@
+// What a server reports about itself and its sessions. proto/fp8d/v1 describes every field.
+
+#ifndef FP8D_INFO_H_
+#define FP8D_INFO_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/time/time.h"
+#include "fp8d/tensor.h"
+
+namespace fp8d::client {
+
+struct DeviceInfo {
+  std::string name;
+  std::string description;
+  uint64_t memory_limit_bytes = 0;
+  uint64_t memory_used_bytes = 0;
+};
+
+// Each is set by the server's flag of the same name.
+struct ServerLimits {
+  uint64_t max_message_bytes = 0;
+  uint64_t max_call_tensors = 0;
+  uint64_t max_call_operations = 0;
+  uint64_t max_rank = 0;
+  uint64_t max_name_bytes = 0;
+  uint64_t max_history_len = 0;
+  uint64_t max_slots = 0;
+  uint64_t max_sessions = 0;
+  uint64_t max_session_bytes = 0;
+  uint64_t max_queued_bytes = 0;
+  absl::Duration max_lease;
+};
+
+struct ServerInfo {
+  std::string version;
+  std::vector<DeviceInfo> devices;
+  ServerLimits limits;
+  uint64_t session_count = 0;
+};
+
+// The entry of a history that sets the scale.
+enum class AmaxAlgorithm { kMax = 1, kMostRecent };
+
+// How a linear layer scales its operands.
+enum class Recipe { kDelayed = 1, kTensorwise };
+
+// As in "most_recent" and "tensorwise".
+std::string_view Name(AmaxAlgorithm algorithm);
+std::string_view Name(Recipe recipe);
+
+// A session's delayed-scaling settings, fixed for its life.
+struct ScalingOptions {
+  int history_len = 16;
+  // Delayed scales are multiplied by 2^-margin.
+  int margin = 0;
+  AmaxAlgorithm algorithm = AmaxAlgorithm::kMax;
+  // The scale of a slot with no history. If absent, its casts are dynamic.
+  std::optional<float> initial_scale;
+};
+
+struct SessionInfo {
+  std::string id;
+  std::string label;
+  ScalingOptions scaling;
+  // The open step's number, counted from 0.
+  uint64_t step = 0;
+  absl::Duration lease;
+  absl::Duration expires_in;
+  std::string device;
+  uint64_t slot_count = 0;
+  uint64_t layer_count = 0;
+  uint64_t memory_bytes = 0;
+};
+
+struct SlotInfo {
+  std::string name;
+  Format format = Format::kE4M3;
+  // The committed amaxes, oldest first.
+  std::vector<float> history;
+  // The largest amax recorded in the open step; 0 if there is none.
+  float open_amax = 0;
+  // The scale of the open step's casts; absent while they are dynamic.
+  std::optional<float> scale;
+};
+
+struct LayerInfo {
+  std::string name;
+  Recipe recipe = Recipe::kDelayed;
+  int64_t in_features = 0;
+  int64_t out_features = 0;
+  bool has_bias = false;
+  uint64_t weight_version = 0;
+};
+
+struct SessionDetails {
+  SessionInfo session;
+  std::vector<SlotInfo> slots;
+  std::vector<LayerInfo> layers;
+};
+
+}  // namespace fp8d::client
+
+#endif  // FP8D_INFO_H_

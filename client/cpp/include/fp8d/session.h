@@ -1,0 +1,104 @@
+#ifndef FP8D_SESSION_H_
+#define FP8D_SESSION_H_
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "absl/types/span.h"
+#include "fp8d/info.h"
+#include "fp8d/linear.h"
+#include "fp8d/quantize.h"
+#include "fp8d/tensor.h"
+
+namespace fp8d::client {
+
+namespace internal {
+class Connection;
+struct SessionState;
+}  // namespace internal
+
+struct SessionOptions {
+  // Shown in listings.
+  std::string label;
+  // How long the session outlives its last use; zero takes the server's default.
+  absl::Duration lease;
+  // Renews the lease in the background while the Session object is open.
+  bool keep_alive = true;
+};
+
+// An amax that was found elsewhere, such as on another rank.
+struct Observation {
+  std::string slot;
+  float amax = 0;
+  // If absent, a slot keeps its format and a new one gets E4M3.
+  std::optional<Format> format;
+};
+
+// Whether a call failed because its session's lease had run out.
+bool IsSessionExpired(const absl::Status& status);
+
+// Delayed-scaling state and layers on a server; made by Client, which it may outlive. It sends the
+// open step's number with each call, so a process that missed a Step gets ABORTED.
+//
+// Move-only; a moved-from Session can only be destroyed or assigned to. Thread-safe, but a Step()
+// that races with casts makes them fail with ABORTED.
+class Session {
+ public:
+  Session(Session&&) = default;
+  // Closes this session first.
+  Session& operator=(Session&& other) noexcept;
+  // Calls Close() and ignores its result: the lease frees a session that cannot be reached.
+  ~Session();
+
+  const std::string& id() const;
+  // The open step's number, as this object knows it.
+  uint64_t step() const;
+
+  // As Client::Quantize, and Delayed scaling works.
+  absl::StatusOr<QuantizedTensor> Quantize(const TensorView& input,
+                                           const QuantizeOptions& options = {}) const;
+  absl::StatusOr<std::vector<QuantizedTensor>> QuantizeBatch(
+      absl::Span<const QuantizeItem> items) const;
+
+  // Merges amaxes into the open step. Returns how many were dropped as NaN or infinite.
+  absl::StatusOr<uint64_t> Observe(absl::Span<const Observation> observations) const;
+
+  // Commits the open step's amaxes and opens the next step. Safe to repeat after a failure.
+  absl::Status Step();
+
+  // Takes the open step's number from the server, after another process has called Step().
+  absl::Status Refresh();
+
+  // `weight` is [out_features, in_features].
+  absl::StatusOr<Linear> CreateLinear(std::string_view name, const TensorView& weight,
+                                      const LinearOptions& options = {}) const;
+  absl::StatusOr<Linear> GetLinear(std::string_view name) const;
+
+  // The scaling state, without layers, as opaque bytes for Client::ImportSession on any server.
+  absl::StatusOr<std::string> Export() const;
+
+  // Stops renewing the lease, and ends the session unless it was attached or released. Later calls
+  // of Close() do nothing.
+  absl::Status Close();
+
+  // Leaves the session on the server, until its lease runs out, when this object closes.
+  void Release();
+
+ private:
+  friend class Client;
+  Session(std::shared_ptr<internal::Connection> connection, const SessionInfo& info, bool owned,
+          bool keep_alive);
+
+  std::shared_ptr<internal::SessionState> state_;
+};
+
+}  // namespace fp8d::client
+
+#endif  // FP8D_SESSION_H_

@@ -1,0 +1,29 @@
+// Conversions between the public types and their messages, for everything but tensors' bytes.
+
+#ifndef FP8D_CLIENT_CPP_WIRE_H_
+#define FP8D_CLIENT_CPP_WIRE_H_
+
+#include "fp8d/info.h"
+#include "fp8d/quantize.h"
+#include "fp8d/v1/service.pb.h"
+
+namespace fp8d::client::internal {
+
+// The public enumerators have the numbers of the wire's.
+inline v1::DataType ToProto(DType value) { return static_cast<v1::DataType>(value); }
+inline v1::Format ToProto(Format value) { return static_cast<v1::Format>(value); }
+inline v1::Granularity ToProto(Granularity value) { return static_cast<v1::Granularity>(value); }
+inline v1::Layout ToProto(Layout value) { return static_cast<v1::Layout>(value); }
+inline v1::NormKind ToProto(NormKind value) { return static_cast<v1::NormKind>(value); }
+inline v1::Recipe ToProto(Recipe value) { return static_cast<v1::Recipe>(value); }
+
+v1::ScalingOptions ToProto(const ScalingOptions& options);
+
+ServerInfo FromProto(const v1::GetServerInfoResponse& proto);
+SessionInfo FromProto(const v1::Session& proto);
+LayerInfo FromProto(const v1::Layer& proto);
+SessionDetails FromProto(const v1::GetSessionResponse& proto);
+
+}  // namespace fp8d::client::internal
+
+#endif  // FP8D_CLIENT_CPP_WIRE_H_
