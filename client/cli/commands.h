@@ -1,0 +1,52 @@
+// fp8ctl's subcommands. Each prints to stdout only once it has succeeded.
+
+#ifndef FP8D_CLIENT_CLI_COMMANDS_H_
+#define FP8D_CLIENT_CLI_COMMANDS_H_
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "client/cli/contents.h"
+#include "client/cli/endpoint.h"
+#include "fp8d/quantize.h"
+
+namespace fp8d::cli {
+
+absl::Status RunInfo(const GlobalOptions& global);
+
+struct SessionsArgs {
+  // Absent to list all sessions.
+  std::optional<std::string> id;
+  // Empty for all of the session's slots.
+  std::vector<std::string> slots;
+};
+
+absl::Status RunSessions(const GlobalOptions& global, const SessionsArgs& args);
+
+struct QuantizeArgs {
+  std::string input;
+  // RunCompare() writes nothing.
+  std::string output;
+  // If absent, RunQuantize() takes the default and RunCompare() tries them all.
+  std::optional<client::Format> format;
+  std::optional<client::Granularity> granularity;
+  bool pow2 = false;
+};
+
+absl::Status RunQuantize(const GlobalOptions& global, const QuantizeArgs& args);
+absl::Status RunCompare(const GlobalOptions& global, const QuantizeArgs& args);
+
+struct DequantizeArgs {
+  std::string input;
+  std::string output;
+  // Null restores each tensor's original type.
+  const ElementType* type = nullptr;
+};
+
+absl::Status RunDequantize(const GlobalOptions& global, const DequantizeArgs& args);
+
+}  // namespace fp8d::cli
+
+#endif  // FP8D_CLIENT_CLI_COMMANDS_H_

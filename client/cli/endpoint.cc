@@ -1,0 +1,24 @@
+#include "client/cli/endpoint.h"
+
+#include <utility>
+
+#include "absl/status/status_macros.h"
+
+namespace fp8d::cli {
+
+Endpoint::Endpoint(std::unique_ptr<Server> embedded, client::Client client)
+    : embedded_(std::move(embedded)), client_(std::move(client)) {}
+
+absl::StatusOr<Endpoint> Endpoint::Open(const GlobalOptions& options) {
+  if (options.server) {
+    ABSL_ASSIGN_OR_RETURN(client::Client client, client::Client::Connect(*options.server));
+    return Endpoint(nullptr, std::move(client));
+  }
+  ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start({.device = options.device}),
+                        _.SetPrepend() << "cannot start the embedded server: ");
+  ABSL_ASSIGN_OR_RETURN(client::Client client,
+                        client::Client::FromChannel(server->InProcessChannel()));
+  return Endpoint(std::move(server), std::move(client));
+}
+
+}  // namespace fp8d::cli

@@ -1,0 +1,136 @@
+#include <CLI/CLI.hpp>
+#include <functional>
+#include <iostream>
+#include <string>
+#include <vector>
+
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "absl/status/status.h"
+#include "client/cli/commands.h"
+#include "client/cli/fp8_file.h"
+#include "client/cli/text.h"
+
+namespace fp8d::cli {
+namespace {
+
+constexpr int kFailure = 1;
+constexpr int kUsageError = 2;
+
+// Adds an option that takes one of `choices`, in either case, and hands it to `set`.
+void AddChoice(CLI::App& command, const std::string& name, const std::string& description,
+               const std::vector<std::string>& choices,
+               const std::function<void(const std::string&)>& set) {
+  command.add_option_function<std::string>(name, set, description)
+      ->transform(CLI::IsMember(choices, CLI::ignore_case))
+      ->type_name("");
+}
+
+void AddGlobalOptions(CLI::App& app, GlobalOptions& global) {
+  CLI::Option* server =
+      app.add_option("--server", global.server, "HOST:PORT or unix:PATH; default: an embedded one")
+          ->type_name("ADDR");
+  app.add_option("--device", global.device, "The embedded server's: auto (default), cpu or cuda:N")
+      ->type_name("DEVICE")
+      ->excludes(server);
+  app.add_flag("--json", global.json, "Print JSON instead of tables");
+  app.set_version_flag("--version", "fp8ctl " FP8D_VERSION);
+}
+
+CLI::App* AddSessions(CLI::App& app, SessionsArgs& args) {
+  CLI::App* command = app.add_subcommand("sessions", "List sessions, or show one's scaling slots");
+  CLI::Option* id = command->add_option("ID", args.id, "The session to show")->type_name("");
+  command->add_option("--slot", args.slots, "Show only this slot, with its whole history")
+      ->type_name("NAME")
+      ->allow_extra_args(false)
+      ->needs(id);
+  return command;
+}
+
+CLI::App* AddQuantize(CLI::App& app, QuantizeArgs& args, bool& compare) {
+  CLI::App* command = app.add_subcommand("quantize", "Cast a file's float tensors to FP8");
+  command->add_option("IN", args.input, "A .safetensors or .npy file")->type_name("")->required();
+  CLI::Option* output =
+      command->add_option("OUT", args.output, "The .safetensors file to write")->type_name("");
+  AddChoice(*command, "--format", "Default: e4m3", {"e4m3", "e5m2"}, [&](const std::string& name) {
+    args.format = name == "e4m3" ? client::Format::kE4M3 : client::Format::kE5M2;
+  });
+  std::vector<std::string> granularities;
+  granularities.reserve(client::kGranularities.size());
+  for (const auto value : client::kGranularities) granularities.emplace_back(client::Name(value));
+  AddChoice(*command, "--granularity", "The values that share a scale; default: tensor",
+            granularities,
+            [&](const std::string& name) { args.granularity = ParseGranularity(name); });
+  command->add_flag("--pow2", args.pow2, "Round scales down to powers of two");
+  command->add_flag("--compare", compare, "Write nothing; print each tensor's loss by recipe")
+      ->excludes(output);
+  command->callback([&] {
+    if (!compare && args.output.empty()) throw CLI::RequiredError("OUT, or --compare,");
+  });
+  return command;
+}
+
+CLI::App* AddDequantize(CLI::App& app, DequantizeArgs& args) {
+  CLI::App* command = app.add_subcommand("dequantize", "Restore a quantized file's tensors");
+  command->add_option("IN", args.input, "A file from quantize")->type_name("")->required();
+  command->add_option("OUT", args.output, "A .safetensors file, or .npy for a single tensor")
+      ->type_name("")
+      ->required();
+  AddChoice(*command, "--dtype", "Default: each tensor's original type", {"fp32", "bf16", "fp16"},
+            [&](const std::string& name) { args.type = ElementType::FromName(name); });
+  return command;
+}
+
+int Main(int argc, char** argv) {
+  CLI::App app("Quantizes files to FP8, and shows what an fp8d server is doing.", "fp8ctl");
+  // Subcommands inherit both, so that the global options can follow them.
+  app.fallthrough();
+  app.footer("--server, --device and --json go before or after the subcommand.");
+  app.require_subcommand(0, 1);
+
+  GlobalOptions global;
+  SessionsArgs sessions_args;
+  QuantizeArgs quantize_args;
+  DequantizeArgs dequantize_args;
+  bool compare = false;
+  AddGlobalOptions(app, global);
+  const CLI::App* info =
+      app.add_subcommand("info", "Show the server's version, devices and limits");
+  const CLI::App* sessions = AddSessions(app, sessions_args);
+  const CLI::App* quantize = AddQuantize(app, quantize_args, compare);
+  const CLI::App* dequantize = AddDequantize(app, dequantize_args);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& help_or_version) {
+    return app.exit(help_or_version);
+  } catch (const CLI::ParseError& error) {
+    PrintError(std::string(error.what()) + " (see --help)");
+    return kUsageError;
+  }
+
+  // Every failure of gRPC or of the embedded server reaches the user as a status.
+  absl::InitializeLog();
+  absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
+  absl::Status status;
+  if (info->parsed()) {
+    status = RunInfo(global);
+  } else if (sessions->parsed()) {
+    status = RunSessions(global, sessions_args);
+  } else if (quantize->parsed()) {
+    status = compare ? RunCompare(global, quantize_args) : RunQuantize(global, quantize_args);
+  } else if (dequantize->parsed()) {
+    status = RunDequantize(global, dequantize_args);
+  } else {
+    std::cerr << app.help();
+    return kUsageError;
+  }
+  if (!std::cout.flush()) status.Update(absl::DataLossError("cannot write to stdout"));
+  if (status.ok()) return 0;
+  PrintError(status.message());
+  return kFailure;
+}
+
+}  // namespace
+}  // namespace fp8d::cli
+
+int main(int argc, char** argv) { return fp8d::cli::Main(argc, argv); }
