@@ -1,0 +1,7 @@
+fp8d_test(client_test
+  SOURCES cast_test.cc session_test.cc tensor_test.cc transport_test.cc
+  LIBRARIES fp8d_client fp8d_server)
+
+fp8d_test(fp8ctl_files_test
+  SOURCES fp8_file_test.cc tensor_file_test.cc text_test.cc
+  LIBRARIES fp8ctl_files)

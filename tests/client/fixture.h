@@ -1,0 +1,92 @@
+#ifndef FP8D_TESTS_CLIENT_FIXTURE_H_
+#define FP8D_TESTS_CLIENT_FIXTURE_H_
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <random>
+#include <string>
+#include <vector>
+
+#include "fp8d/client.h"
+#include "server/server.h"
+#include "tests/client/status_testing.h"
+
+namespace fp8d::client {
+
+inline constexpr uint64_t kSmallMessageBytes = 128 << 10;
+inline constexpr uint64_t kSmallCallTensors = 8;
+
+// Two real servers on one device: one with the default limits, and one that needs every trick of
+// the transport. All tests share them, since a GPU takes a second to warm up.
+class ClientTest : public testing::TestWithParam<std::string> {
+ public:
+  static void TearDownTestSuite() { servers_.clear(); }
+
+ protected:
+  void SetUp() override {
+    if (GetParam() != "cpu" && access("/dev/nvidiactl", F_OK) != 0) GTEST_SKIP() << "no GPU";
+  }
+
+  Server& server() { return Start("default", {}); }
+  Client client() { return Must(Client::FromChannel(server().InProcessChannel())); }
+
+  // Over TCP, where gRPC enforces the message limit.
+  Client small_client(const ClientOptions& options = {}) {
+    const Server& small = Start(
+        "small", {.max_message_bytes = kSmallMessageBytes, .max_call_tensors = kSmallCallTensors});
+    return Must(Client::Connect(small.addresses().front(), options));
+  }
+
+ private:
+  Server& Start(const std::string& name, const Limits& limits) {
+    std::unique_ptr<Server>& server = servers_[name + GetParam()];
+    if (server == nullptr) {
+      server =
+          Must(Server::Start({.listen = {"127.0.0.1:0"}, .device = GetParam(), .limits = limits}));
+    }
+    return *server;
+  }
+
+  static inline std::map<std::string, std::unique_ptr<Server>> servers_;
+};
+
+INSTANTIATE_TEST_SUITE_P(Devices, ClientTest, testing::Values("cpu", "cuda:0"),
+                         [](const auto& test) { return test.param == "cpu" ? "Cpu" : "Cuda"; });
+
+inline std::vector<float> Normal(size_t count, unsigned seed = 1) {
+  std::mt19937 random(seed);
+  std::normal_distribution<float> normal;
+  std::vector<float> values(count);
+  for (float& value : values) value = normal(random);
+  return values;
+}
+
+inline std::vector<float> FloatsOf(const Tensor& tensor) {
+  return {tensor.floats().begin(), tensor.floats().end()};
+}
+
+inline std::vector<uint8_t> BytesOf(const Tensor& tensor) {
+  const auto* first = reinterpret_cast<const uint8_t*>(tensor.bytes().data());
+  return {first, first + tensor.bytes().size()};
+}
+
+inline bool Same(const Tensor& a, const Tensor& b) {
+  return a.dtype() == b.dtype() && a.shape() == b.shape() && BytesOf(a) == BytesOf(b);
+}
+
+inline void ExpectSame(const QuantizedTensor& a, const QuantizedTensor& b) {
+  EXPECT_TRUE(Same(a.data, b.data));
+  EXPECT_TRUE(Same(a.transposed, b.transposed));
+  EXPECT_TRUE(Same(a.scale, b.scale));
+  EXPECT_TRUE(Same(a.scale_inv, b.scale_inv));
+  EXPECT_TRUE(Same(a.amax, b.amax));
+  EXPECT_TRUE(Same(a.residual_sum, b.residual_sum));
+}
+
+}  // namespace fp8d::client
+
+#endif  // FP8D_TESTS_CLIENT_FIXTURE_H_
