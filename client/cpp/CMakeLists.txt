@@ -1,7 +1,7 @@
-# Static, so that a program can also link fp8d::proto, or the server, and register each message once.
+# Static, so that a program that also links fp8d::proto or the server registers each message once.
 add_library(fp8d_client STATIC
   casts.cc client.cc connection.cc lease_keeper.cc linear.cc names.cc quantize.cc session.cc
-  strided.cc tensor.cc transport.cc wire.cc)
+  strided.cc tensor.cc tiles.cc transport.cc wire.cc)
 add_library(fp8d::client ALIAS fp8d_client)
 target_include_directories(fp8d_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)

@@ -8,6 +8,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "client/cpp/tiles.h"
 #include "client/cpp/transport.h"
 #include "client/cpp/wire.h"
 
@@ -25,13 +26,8 @@ absl::Status CheckResultCount(int got, size_t expected) {
       absl::StrCat("the server sent ", got, " results for ", expected, " tensors"));
 }
 
-// The shape of the values that are cast.
-Shape CastShape(const QuantizeItem& item) {
-  Shape shape = item.input.shape;
-  const auto* swiglu = std::get_if<SwiGlu>(&item.options.producer);
-  if (swiglu != nullptr && !swiglu->up && !shape.empty()) shape.back() /= 2;
-  return shape;
-}
+// An fp32 amax, beside either one E8M0 byte or an fp32 scale and its inverse.
+size_t BytesPerGroup(Granularity granularity) { return granularity == Granularity::kMx ? 5 : 12; }
 
 absl::StatusOr<Cost> CostOf(const QuantizeItem& item) {
   const QuantizeOptions& options = item.options;
@@ -61,10 +57,8 @@ absl::StatusOr<Cost> CostOf(const QuantizeItem& item) {
   if (options.layout == Layout::kBoth) {
     ABSL_RETURN_IF_ERROR(cost.response.AddPayload(shape, 1));
   }
-  // An fp32 amax a group, beside either one E8M0 byte or an fp32 scale and its inverse.
-  const size_t group_bytes = options.granularity == Granularity::kMx ? 5 : 12;
-  ABSL_RETURN_IF_ERROR(
-      cost.response.AddInline(ScaleShape(shape, options.granularity), group_bytes));
+  ABSL_RETURN_IF_ERROR(cost.response.AddInline(ScaleShape(shape, options.granularity),
+                                               BytesPerGroup(options.granularity)));
   return cost;
 }
 
@@ -209,24 +203,40 @@ absl::StatusOr<std::vector<QuantizedTensor>> Quantize(Connection& connection,
     }
   }
   ABSL_ASSIGN_OR_RETURN(const std::vector<Cost> costs, CostsOf(items));
-  std::vector<QuantizedTensor> results(items.size());
-  ABSL_RETURN_IF_ERROR(ForEachCall(
-      connection, session_id, costs,
-      [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
-        v1::QuantizeRequest request;
-        for (size_t i = begin; i < end; ++i) {
-          ABSL_RETURN_IF_ERROR(Encode(items[i], transfer, *request.add_items()));
-        }
-        request.set_session_id(transfer.session_id());
-        request.set_step(step);
-        ABSL_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Quantize, request));
-        ABSL_RETURN_IF_ERROR(CheckResultCount(response.tensors_size(), end - begin));
-        for (size_t i = begin; const v1::QuantizedTensor& tensor : response.tensors()) {
-          ABSL_ASSIGN_OR_RETURN(results[i], Decode(tensor, items[i], transfer));
-          ++i;
-        }
-        return absl::OkStatus();
-      }));
+  std::vector<QuantizedTensor> results;
+  const auto call = [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
+    const absl::Span<const QuantizeItem> run = items.subspan(results.size(), end - begin);
+    v1::QuantizeRequest request;
+    for (const QuantizeItem& item : run) {
+      ABSL_RETURN_IF_ERROR(Encode(item, transfer, *request.add_items()));
+    }
+    request.set_session_id(transfer.session_id());
+    request.set_step(step);
+    ABSL_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Quantize, request));
+    ABSL_RETURN_IF_ERROR(CheckResultCount(response.tensors_size(), run.size()));
+    for (int i = 0; i < response.tensors_size(); ++i) {
+      ABSL_ASSIGN_OR_RETURN(results.emplace_back(), Decode(response.tensors(i), run[i], transfer));
+    }
+    return absl::OkStatus();
+  };
+  // Sends the items from the first that has no result yet.
+  const auto send_until = [&](size_t end) {
+    return ForEachCall(connection, session_id, std::span(costs).first(end).subspan(results.size()),
+                       call);
+  };
+
+  const uint64_t room = MessageRoom(connection);
+  for (size_t i = 0; i < items.size(); ++i) {
+    // A tile's scales take half of a message at most, which leaves room for its names and shapes.
+    const int64_t max_groups = room / 2 / BytesPerGroup(items[i].options.granularity);
+    if (costs[i].fixed() <= room || !CanTile(items[i], max_groups)) continue;
+    ABSL_RETURN_IF_ERROR(send_until(i));
+    ABSL_ASSIGN_OR_RETURN(results.emplace_back(),
+                          QuantizeInTiles(items[i], max_groups, [&](const QuantizeItem& tile) {
+                            return Only(Quantize(connection, session_id, step, {&tile, 1}));
+                          }));
+  }
+  ABSL_RETURN_IF_ERROR(send_until(items.size()));
   return results;
 }
 

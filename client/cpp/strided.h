@@ -6,17 +6,23 @@
 #include <optional>
 #include <span>
 
+#include "fp8d/quantize.h"
 #include "fp8d/tensor.h"
 
 namespace fp8d::client::internal {
 
 struct Matrix {
+  int64_t elements() const { return rows * columns; }
+
   int64_t rows = 1;
   int64_t columns = 1;
 };
 
 // ByteSize() must accept `shape`.
 Matrix Fold(const Shape& shape);
+
+// 0 stands for the whole length of that axis.
+Matrix GroupSize(Granularity granularity);
 
 // The bytes from a view's first element to the end of its last; absent on overflow. The view's
 // shape must be valid, with one stride a dimension or none at all.

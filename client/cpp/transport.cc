@@ -29,17 +29,6 @@ constexpr size_t kSmallestLoan = 4096;
 // Short, so that a client that dies in mid-call does not hold the device's memory for long.
 constexpr absl::Duration kTemporaryLease = absl::Minutes(1);
 
-// The bytes that the items of one message may take.
-uint64_t MessageRoom(const Connection& connection) {
-  uint64_t limit = kLargestMessage;
-  for (const uint64_t other :
-       {connection.limits().max_message_bytes, connection.limits().max_queued_bytes,
-        connection.options().max_message_bytes}) {
-    if (other != 0) limit = std::min(limit, other);
-  }
-  return limit - std::min(limit, kCallOverhead);
-}
-
 std::string_view AsChars(std::span<const std::byte> bytes) {
   return {reinterpret_cast<const char*>(bytes.data()), bytes.size()};
 }
@@ -226,17 +215,26 @@ absl::Status Cost::AddInput(std::string_view role, const TensorView& view) {
   return request.AddPayload(view.shape, ElementSize(view.dtype));
 }
 
+uint64_t MessageRoom(const Connection& connection) {
+  uint64_t limit = kLargestMessage;
+  for (const uint64_t other :
+       {connection.limits().max_message_bytes, connection.limits().max_queued_bytes,
+        connection.options().max_message_bytes}) {
+    if (other != 0) limit = std::min(limit, other);
+  }
+  return limit - std::min(limit, kCallOverhead);
+}
+
 absl::Status ForEachCall(
     Connection& connection, const std::string& session_id, std::span<const Cost> costs,
     absl::FunctionRef<absl::Status(Transfer& transfer, size_t begin, size_t end)> call) {
   const uint64_t room = MessageRoom(connection);
-  for (size_t i = 0; i < costs.size(); ++i) {
-    if (const uint64_t fixed = std::max(costs[i].request.fixed, costs[i].response.fixed);
-        fixed > room) {
-      return absl::ResourceExhaustedError(absl::StrCat(
-          "tensor ", i, " of the batch: its scales, names and shapes must travel in one message ",
-          "and take ", fixed, " bytes, but there is room for ", room,
-          "; quantize fewer rows at a time, or raise --max_message_bytes"));
+  for (const Cost& cost : costs) {
+    if (cost.fixed() > room) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("a tensor's scales, names and shapes take ", cost.fixed(),
+                       " bytes, but a message has room for ", room,
+                       "; quantize fewer rows at a time, or raise --max_message_bytes"));
     }
   }
   const auto fits = [room](const Load& load) { return load.fixed + load.payload <= room; };

@@ -1,9 +1,9 @@
-// How tensors' bytes travel. Nothing outside this file and its source knows of message limits,
-// chunks or buffers.
+// How tensors' bytes travel. Nothing outside this file and its source knows of chunks or buffers.
 
 #ifndef FP8D_CLIENT_CPP_TRANSPORT_H_
 #define FP8D_CLIENT_CPP_TRANSPORT_H_
 
+#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -36,6 +36,8 @@ struct Cost {
   absl::Status AddInput(std::string_view role, const std::optional<TensorView>& view) {
     return view ? AddInput(role, *view) : absl::OkStatus();
   }
+  // What one message must have room for.
+  uint64_t fixed() const { return std::max(request.fixed, response.fixed); }
 
   Load request;
   Load response;
@@ -65,6 +67,9 @@ class Transfer {
   // A result's elements, from wherever they lie.
   virtual absl::StatusOr<Tensor> Receive(const v1::Tensor& from) = 0;
 };
+
+// The bytes that the items of one message may take.
+uint64_t MessageRoom(const Connection& connection);
 
 // Splits a batch into runs [begin, end) that each fit one call, and has `call` make each in turn.
 // Requests borrow the caller's memory, and this function waits to get it back, so a request must

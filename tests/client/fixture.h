@@ -85,6 +85,8 @@ inline void ExpectSame(const QuantizedTensor& a, const QuantizedTensor& b) {
   EXPECT_TRUE(Same(a.scale_inv, b.scale_inv));
   EXPECT_TRUE(Same(a.amax, b.amax));
   EXPECT_TRUE(Same(a.residual_sum, b.residual_sum));
+  EXPECT_EQ(a.nonfinite, b.nonfinite);
+  EXPECT_EQ(a.clipped, b.clipped);
 }
 
 }  // namespace fp8d::client
