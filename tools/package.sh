@@ -17,6 +17,7 @@ is unpacked, on any x86-64 Linux with glibc 2.28 or later.
   --with-tests   also write $NAME-tests.tar.gz, with the tests and benchmarks
   --release      add sm_100 and PTX; builds in a folder of its own
   --unpacked     also leave each tarball's tree in the output folder
+  --xz           write .tar.xz, which is about a fifth smaller
   --no-wheel     skip the wheel
   --output DIR   write to DIR instead of dist/
 EOF_USAGE
@@ -81,9 +82,10 @@ finish() {
   # NVIDIA's licence allows only unmodified copies, so this one comes after the edits.
   if $with_cublas; then cp -L "$TOOLCHAIN/lib/$cublas" "$tree/lib/"; fi
   bundle_licences "$tree"
-  tar -C "$stage" --sort=name --owner=0 --group=0 --numeric-owner -czf "$tree.tar.gz" "$name"
-  mv "$tree.tar.gz" "$output/"
-  written+=("$output/$name.tar.gz")
+  XZ_OPT="-T0 -2" tar -C "$stage" --sort=name --owner=0 --group=0 --numeric-owner \
+    -caf "$tree.$suffix" "$name"
+  mv "$tree.$suffix" "$output/"
+  written+=("$output/$name.$suffix")
   if $unpacked; then
     rm -rf "${output:?}/$name"
     mv "$tree" "$output/"
@@ -106,7 +108,7 @@ install_tests() {
 [[ $# -gt 0 && -f $1/build.ninja ]] || die "run this as ./dev package"
 build=$1
 shift
-with_cublas=false with_tests=false release=false unpacked=false wheel=true
+with_cublas=false with_tests=false release=false unpacked=false wheel=true suffix=tar.gz
 output=$ROOT/dist
 while (($#)); do
   case $1 in
@@ -114,6 +116,7 @@ while (($#)); do
     --with-tests) with_tests=true ;;
     --release) release=true ;;
     --unpacked) unpacked=true ;;
+    --xz) suffix=tar.xz ;;
     --no-wheel) wheel=false ;;
     --output=*) output=${1#*=} ;;
     --output)
