@@ -1,0 +1,16 @@
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(OpenBLAS CONFIG REQUIRED)
+
+add_library(fp8d_kernels_cpu STATIC
+  cpu/backend.cc cpu/cast.cc cpu/convert.cc cpu/matmul.cc cpu/source.cc cpu/spans.cc)
+# A fused multiply-add rounds once where the arithmetic says twice.
+target_compile_options(fp8d_kernels_cpu PRIVATE -O3 -ffp-contract=off)
+target_include_directories(fp8d_kernels_cpu SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
+target_link_libraries(fp8d_kernels_cpu
+  PUBLIC absl::statusor PRIVATE absl::strings OpenMP::OpenMP_CXX ${OpenBLAS_LIBRARIES})
+
+add_library(fp8d_kernels_cuda STATIC cuda/absent.cc)
+target_link_libraries(fp8d_kernels_cuda PUBLIC absl::statusor)
+
+add_library(fp8d_kernels INTERFACE)
+target_link_libraries(fp8d_kernels INTERFACE fp8d_kernels_cpu fp8d_kernels_cuda)

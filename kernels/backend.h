@@ -1,0 +1,69 @@
+#ifndef FP8D_KERNELS_BACKEND_H_
+#define FP8D_KERNELS_BACKEND_H_
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "absl/status/statusor.h"
+#include "kernels/jobs.h"
+#include "kernels/timeline.h"
+
+namespace fp8d {
+
+// An ordered queue of work on one device. Work may run after its method returns, so the memory
+// that it uses must live until Finish(). The first error stops later work, and Finish() reports it.
+//
+// The jobs of one batch must not depend on each other. One thread may use a stream at a time.
+class Stream {
+ public:
+  virtual ~Stream() = default;
+
+  // Copies between device and staging memory, in any direction.
+  virtual void Copy(void* to, const void* from, size_t bytes) = 0;
+  virtual void Zero(void* device, size_t bytes) = 0;
+
+  // On a GPU, a batch takes one launch for each kind of pass in it, however many jobs it has.
+  virtual void Cast(std::span<const CastJob> jobs) = 0;
+  virtual void Convert(std::span<const ConvertJob> jobs) = 0;
+  virtual void Matmul(const MatmulJob& job) = 0;
+
+  // Adds the time at which the work so far ends to the timeline's marks.
+  virtual void Mark() = 0;
+
+  // Waits for all work. UNAVAILABLE means that the device has failed for good.
+  virtual absl::StatusOr<Timeline> Finish() = 0;
+};
+
+enum class MemorySpace {
+  kDevice,
+  // Host memory that the device can copy to and from at full speed.
+  kStaging,
+};
+
+// One device. Thread-safe; it must outlive its streams and its memory.
+class Backend {
+ public:
+  virtual ~Backend() = default;
+
+  // "cpu" or "cuda:N".
+  virtual std::string name() const = 0;
+  virtual std::string description() const = 0;
+  virtual size_t memory_bytes() const = 0;
+  // If true, device memory is host memory and nothing needs staging.
+  virtual bool is_host() const = 0;
+
+  // Slow; callers keep a pool. The memory is aligned to 256 bytes and not zeroed.
+  virtual absl::StatusOr<void*> Allocate(MemorySpace space, size_t bytes) = 0;
+  virtual void Free(MemorySpace space, void* memory) = 0;
+
+  // The size of CastJob::scratch, which is of the order of the scales. Pointers need not be set.
+  virtual size_t ScratchBytes(const Source& source, Group group) const = 0;
+
+  virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
+};
+
+}  // namespace fp8d
+
+#endif  // FP8D_KERNELS_BACKEND_H_

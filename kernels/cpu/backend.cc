@@ -1,0 +1,113 @@
+#include "kernels/cpu/backend.h"
+
+#include <omp.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <chrono>
+#include <cstdlib>
+#include <cstring>
+#include <optional>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "kernels/cpu/cast.h"
+#include "kernels/cpu/convert.h"
+#include "kernels/cpu/matmul.h"
+
+namespace fp8d::cpu {
+namespace {
+
+class CpuStream final : public Stream {
+ public:
+  explicit CpuStream(const Context& context) : context_(context), multiplier_(context) {}
+
+  void Copy(void* to, const void* from, size_t bytes) override { std::memcpy(to, from, bytes); }
+  void Zero(void* device, size_t bytes) override { std::memset(device, 0, bytes); }
+
+  void Cast(std::span<const CastJob> jobs) override {
+    for (const CastJob& job : jobs) {
+      cpu::Cast(context_, job,
+                [this](Kernel kernel, absl::FunctionRef<void()> pass) { Timed(kernel, pass); });
+    }
+  }
+
+  void Convert(std::span<const ConvertJob> jobs) override {
+    for (const ConvertJob& job : jobs) Timed(KernelOf(job), [&] { cpu::Convert(context_, job); });
+  }
+
+  void Matmul(const MatmulJob& job) override {
+    Timed(Kernel::kMatmul, [&] { multiplier_.Run(job); });
+  }
+
+  void Mark() override { timeline_.marks.push_back(Now()); }
+
+  absl::StatusOr<Timeline> Finish() override {
+    origin_.reset();
+    return std::exchange(timeline_, {});
+  }
+
+ private:
+  double Now() {
+    const auto now = std::chrono::steady_clock::now();
+    if (!origin_) origin_ = now;
+    return std::chrono::duration<double>(now - *origin_).count();
+  }
+
+  void Timed(Kernel kernel, absl::FunctionRef<void()> pass) {
+    const double start = Now();
+    pass();
+    timeline_.kernels.push_back({kernel, start, Now() - start});
+  }
+
+  const Context context_;
+  Multiplier multiplier_;
+  std::optional<std::chrono::steady_clock::time_point> origin_;
+  Timeline timeline_;
+};
+
+class CpuBackend final : public Backend {
+ public:
+  explicit CpuBackend(const Context& context) : context_(context) {}
+
+  std::string name() const override { return "cpu"; }
+  std::string description() const override {
+    return absl::StrCat(context_.threads, context_.threads == 1 ? " thread, " : " threads, ",
+                        context_.loops->instruction_set);
+  }
+  size_t memory_bytes() const override { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
+  bool is_host() const override { return true; }
+
+  absl::StatusOr<void*> Allocate(MemorySpace, size_t bytes) override {
+    constexpr size_t kHugePage = 2 << 20;
+    const bool huge = bytes >= kHugePage;
+    void* memory = nullptr;
+    if (posix_memalign(&memory, huge ? kHugePage : 256, bytes) != 0) {
+      return absl::ResourceExhaustedError(absl::StrCat("cpu: out of memory for ", bytes, " bytes"));
+    }
+    if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
+  }
+  void Free(MemorySpace, void* memory) override { std::free(memory); }
+
+  size_t ScratchBytes(const Source& source, Group group) const override {
+    return CastScratchBytes(source, group);
+  }
+
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override {
+    return std::make_unique<CpuStream>(context_);
+  }
+
+ private:
+  const Context context_;
+};
+
+}  // namespace
+
+std::unique_ptr<Backend> NewBackend(Options options) {
+  return std::make_unique<CpuBackend>(
+      Context{options.portable ? &PortableLoops() : &FastestLoops(),
+              options.threads > 0 ? options.threads : omp_get_num_procs()});
+}
+
+}  // namespace fp8d::cpu

@@ -1,0 +1,226 @@
+// A matrix is cut into cells that threads take one at a time. Where a cell holds whole groups, it
+// is measured and then cast while it is still in the cache. Groups that span all rows take a pass
+// of their own over the matrix first.
+
+#include "kernels/cpu/cast.h"
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "kernels/cpu/source.h"
+
+namespace fp8d::cpu {
+namespace {
+
+constexpr int64_t kCellElements = 1 << 15;
+// The rows that are cast together before they are transposed: one cache line of the output.
+constexpr int64_t kBandRows = 64;
+
+void AtomicMax(float& amax, float value) {
+  const std::atomic_ref shared(amax);
+  float seen = shared.load(std::memory_order_relaxed);
+  while (seen < value && !shared.compare_exchange_weak(seen, value, std::memory_order_relaxed)) {
+  }
+}
+
+template <typename T>
+void AtomicAdd(T& total, T value) {
+  if (value != 0) std::atomic_ref(total).fetch_add(value, std::memory_order_relaxed);
+}
+
+struct Cell {
+  int64_t row, row_end, col, col_end;
+};
+
+class Caster {
+ public:
+  Caster(const Context& context, const CastJob& job)
+      : context_(context),
+        job_(job),
+        target_(job.target),
+        group_(target_.layout.group),
+        layout_(ScaleLayout::RowMajor(group_, job.source.cols)),
+        amax_(static_cast<float*>(job.scratch)),
+        scales_(amax_ + group_.Count(job.source.rows, job.source.cols)),
+        reader_(
+            context, job.source,
+            reinterpret_cast<Moments*>(scales_ + group_.Count(job.source.rows, job.source.cols))) {
+    const bool whole_rows = group_ == kRowGroup;
+    const bool tall = target_.transposed || (group_.row_shift != 0 && !group_.is_tensor());
+    cell_cols_ =
+        whole_rows ? job.source.cols : std::min(job.source.cols, tall ? kSpan / 2 : kCellElements);
+    cell_rows_ = RoundUp(CeilDiv(kCellElements, cell_cols_), tall ? 128 : 1);
+  }
+
+  void Run(PassTimer timed) {
+    if (job_.source.is_norm()) timed(Kernel::kNormMoments, [&] { reader_.FindMoments(); });
+    const Cell whole{0, job_.source.rows, 0, job_.source.cols};
+    if (group_.spans_rows()) {
+      if (target_.is_dynamic() || !group_.is_tensor()) {
+        timed(Kernel::kAmax, [&] { ForEachCell([&](Cell cell) { Measure(cell); }); });
+      }
+      SetScales(whole);
+    }
+    if (!target_.has_payload()) return;
+    timed(KernelOf(job_), [&] {
+      ForEachCell([&](Cell cell) {
+        if (!group_.spans_rows()) {
+          Measure(cell);
+          SetScales(cell);
+        }
+        Cast(cell);
+      });
+    });
+    if (job_.error != nullptr) {
+      timed(Kernel::kStatistics, [&] { ForEachCell([&](Cell cell) { SumError(cell); }); });
+    }
+  }
+
+ private:
+  template <typename Body>
+  void ForEachCell(const Body& body) const {
+    const auto [rows, cols] = std::pair(job_.source.rows, job_.source.cols);
+    const int64_t across = CeilDiv(cols, cell_cols_);
+    ParallelFor(context_, CeilDiv(rows, cell_rows_) * across, rows * cols, [&](int64_t i) {
+      const int64_t row = i / across * cell_rows_;
+      const int64_t col = i % across * cell_cols_;
+      body({row, std::min(rows, row + cell_rows_), col, std::min(cols, col + cell_cols_)});
+    });
+  }
+
+  // Calls body(row, col, values, count) for each run of a cell's values that shares a scale, or
+  // for whole spans if each column has its own.
+  template <typename Body>
+  void ForEachRun(Cell cell, const Body& body) const {
+    const int64_t run = per_column() ? kSpan : std::min(kSpan, int64_t{1} << group_.col_shift);
+    float values[kSpan];
+    for (int64_t row = cell.row; row < cell.row_end; ++row) {
+      for (int64_t col = cell.col; col < cell.col_end; col += kSpan) {
+        const int64_t count = std::min(kSpan, cell.col_end - col);
+        reader_.Read(row, col, count, values);
+        for (int64_t i = 0; i < count; i += run) {
+          body(row, col + i, values + i, std::min(run, count - i));
+        }
+      }
+    }
+  }
+
+  bool per_column() const { return group_.col_shift == 0; }
+
+  void Measure(Cell cell) const {
+    // Cells share the groups that span all rows, so those are measured apart and merged once.
+    float own[kSpan];
+    const int64_t own_count = group_.spans_rows() ? group_.CountAcross(cell.col_end - cell.col) : 0;
+    std::fill_n(own, own_count, 0.0f);
+    uint64_t nonfinite = 0;
+    ForEachRun(cell, [&](int64_t row, int64_t col, const float* values, int64_t count) {
+      float* amax = own_count > 0 ? own : amax_ + layout_.Index(row, col);
+      if (per_column()) return context_.loops->measure_each(values, count, amax);
+      const SpanTally found = context_.loops->measure(values, count);
+      *amax = std::max(*amax, found.amax);
+      nonfinite += found.nonfinite;
+    });
+    for (int64_t i = 0; i < own_count; ++i)
+      AtomicMax(amax_[layout_.Index(0, cell.col + i)], own[i]);
+    if (!target_.has_payload()) {
+      AtomicMax(target_.tally->amax, own[0]);
+      AtomicAdd(target_.tally->nonfinite, nonfinite);
+    }
+  }
+
+  void SetScales(Cell cell) const {
+    for (int64_t row = cell.row; row < cell.row_end; row += int64_t{1} << group_.row_shift) {
+      for (int64_t col = cell.col; col < cell.col_end; col += int64_t{1} << group_.col_shift) {
+        const int64_t index = target_.layout.Index(row, col);
+        const float amax = amax_[layout_.Index(row, col)];
+        float scale = target_.tensor_scale;
+        if (target_.group_scales != nullptr) scale = target_.group_scales[index];
+        if (target_.is_dynamic()) scale = ScaleFromAmax(amax, target_.rule);
+        scales_[layout_.Index(row, col)] = scale;
+        WriteScale(target_, index, scale);
+        if (target_.amax != nullptr) target_.amax[index] = amax;
+      }
+    }
+  }
+
+  // Casts a cell to `to`, which points at the place of its first element.
+  void CastInto(Cell cell, Rows<uint8_t> to) const {
+    Tally tally{};
+    const Format format = target_.rule.format;
+    ForEachRun(cell, [&](int64_t row, int64_t col, const float* values, int64_t count) {
+      const float* scales = scales_ + layout_.Index(row, col);
+      uint8_t* bytes = to.data + (row - cell.row) * to.pitch + (col - cell.col);
+      const SpanTally found = per_column()
+                                  ? context_.loops->cast_each(values, count, scales, format, bytes)
+                                  : context_.loops->cast(values, count, *scales, format, bytes);
+      tally.amax = std::max(tally.amax, found.amax);
+      tally.nonfinite += found.nonfinite;
+      tally.clipped += found.clipped;
+    });
+    if (group_.is_tensor()) AtomicMax(target_.tally->amax, tally.amax);
+    AtomicAdd(target_.tally->nonfinite, tally.nonfinite);
+    AtomicAdd(target_.tally->clipped, tally.clipped);
+  }
+
+  void Cast(Cell cell) const {
+    const auto [data, transposed] = std::pair(target_.data, target_.transposed);
+    if (!transposed) {
+      return CastInto(cell, {data.data + cell.row * data.pitch + cell.col, data.pitch});
+    }
+    constexpr int64_t kBandCols = 256;
+    uint8_t band[kBandRows][kBandCols];
+    for (int64_t row = cell.row; row < cell.row_end; row += kBandRows) {
+      for (int64_t col = cell.col; col < cell.col_end; col += kBandCols) {
+        const int64_t rows = std::min(kBandRows, cell.row_end - row);
+        const int64_t cols = std::min(kBandCols, cell.col_end - col);
+        CastInto({row, row + rows, col, col + cols}, {band[0], kBandCols});
+        for (int64_t r = 0; data && r < rows; ++r) {
+          std::copy_n(band[r], cols, data.data + (row + r) * data.pitch + col);
+        }
+        for (int64_t c = 0; c < cols; ++c) {
+          uint8_t* to = transposed.data + (col + c) * transposed.pitch + row;
+          for (int64_t r = 0; r < rows; ++r) to[r] = band[r][c];
+        }
+      }
+    }
+  }
+
+  void SumError(Cell cell) const {
+    ErrorSums sums{};
+    ForEachRun(cell, [&](int64_t row, int64_t col, const float* values, int64_t count) {
+      const float* scales = scales_ + layout_.Index(row, col);
+      for (int64_t i = 0; i < count; ++i) {
+        sums.Add(values[i], scales[per_column() ? i : 0], target_.rule.format);
+      }
+    });
+    AtomicAdd(job_.error->signal, sums.signal);
+    AtomicAdd(job_.error->noise, sums.noise);
+    AtomicAdd(job_.error->flushed, sums.flushed);
+  }
+
+  const Context& context_;
+  const CastJob& job_;
+  const Target& target_;
+  const Group group_;
+  const ScaleLayout layout_;  // Of the two tables below.
+  float* const amax_;
+  float* const scales_;
+  const SourceReader reader_;
+  int64_t cell_rows_;
+  int64_t cell_cols_;
+};
+
+}  // namespace
+
+size_t CastScratchBytes(const Source& source, Group group) {
+  return 2 * sizeof(float) * group.Count(source.rows, source.cols) +
+         (source.is_norm() ? sizeof(Moments) * source.rows : 0);
+}
+
+void Cast(const Context& context, CastJob job, PassTimer timed) {
+  if (IsFlat(job)) job.source.cols *= std::exchange(job.source.rows, 1);
+  Caster(context, job).Run(timed);
+}
+
+}  // namespace fp8d::cpu

@@ -1,0 +1,60 @@
+#ifndef FP8D_KERNELS_CPU_SPANS_H_
+#define FP8D_KERNELS_CPU_SPANS_H_
+
+#include <cstdint>
+
+#include "kernels/types.h"
+
+namespace fp8d::cpu {
+
+// The most elements that a loop below takes; a span of floats then stays in the L1 cache.
+inline constexpr int64_t kSpan = 2048;
+
+struct SpanTally {
+  float amax = 0;
+  uint32_t nonfinite = 0;
+  uint32_t clipped = 0;
+};
+
+// The vectorized inner loops of every CPU kernel, built for one instruction set.
+struct SpanLoops {
+  const char* instruction_set;
+  void (*widen)(const void* from, DType dtype, int64_t count, float* to);
+  void (*narrow)(const float* from, int64_t count, DType dtype, void* to);
+  SpanTally (*measure)(const float* values, int64_t count);
+  // Raises amax[i] to |values[i]| where that is finite.
+  void (*measure_each)(const float* values, int64_t count, float* amax);
+  SpanTally (*cast)(const float* values, int64_t count, float scale, Format format, uint8_t* to);
+  SpanTally (*cast_each)(const float* values, int64_t count, const float* scales, Format format,
+                         uint8_t* to);
+};
+
+const SpanLoops& PortableLoops();
+// AVX2 if the processor has it.
+const SpanLoops& FastestLoops();
+
+// What a CPU kernel runs on.
+struct Context {
+  const SpanLoops* loops;
+  int threads;
+};
+
+// The address of the element at `index`.
+inline const void* ElementAt(const void* data, DType dtype, int64_t index) {
+  return static_cast<const char*>(data) + index * SizeOf(dtype);
+}
+inline void* ElementAt(void* data, DType dtype, int64_t index) {
+  return static_cast<char*>(data) + index * SizeOf(dtype);
+}
+
+// Calls body(i) for each i below `count`, on all threads if there is enough work to wake them for.
+template <typename Body>
+void ParallelFor(const Context& context, int64_t count, int64_t elements, const Body& body) {
+  const bool worthwhile = count > 1 && elements >= (1 << 16);
+#pragma omp parallel for schedule(guided) num_threads(context.threads) if (worthwhile)
+  for (int64_t i = 0; i < count; ++i) body(i);
+}
+
+}  // namespace fp8d::cpu
+
+#endif  // FP8D_KERNELS_CPU_SPANS_H_

@@ -1,0 +1,61 @@
+#ifndef FP8D_KERNELS_TIMELINE_H_
+#define FP8D_KERNELS_TIMELINE_H_
+
+#include <array>
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "kernels/jobs.h"
+
+namespace fp8d {
+
+// What a launch does, whichever code does it. The names are metric labels, so they never change.
+enum class Kernel : uint8_t {
+  kAmax,
+  kCast,
+  kCastGroups,
+  kCastTranspose,
+  kNormMoments,
+  kNormCast,
+  kSwiGluCast,
+  kStatistics,
+  kDequantize,
+  kConvert,
+  kMatmul,
+};
+
+inline constexpr auto kKernelNames = std::to_array<std::string_view>(
+    {"amax", "cast", "cast_groups", "cast_transpose", "norm_moments", "norm_cast", "swiglu_cast",
+     "statistics", "dequantize", "convert", "matmul"});
+
+constexpr std::string_view Name(Kernel kernel) { return kKernelNames[static_cast<int>(kernel)]; }
+
+// The name of the pass that writes a job's payloads.
+inline Kernel KernelOf(const CastJob& job) {
+  if (job.source.is_norm()) return Kernel::kNormCast;
+  if (job.source.producer == Producer::kSwiGlu) return Kernel::kSwiGluCast;
+  if (job.target.transposed) return Kernel::kCastTranspose;
+  return job.target.layout.group.is_tensor() ? Kernel::kCast : Kernel::kCastGroups;
+}
+
+inline Kernel KernelOf(const ConvertJob& job) {
+  return IsFp8(job.input.dtype) ? Kernel::kDequantize : Kernel::kConvert;
+}
+
+// Times are in seconds from the stream's first mark or launch.
+struct KernelTime {
+  Kernel kernel;
+  double start;
+  double seconds;
+};
+
+// What a stream did between two calls of Finish(), by the device's clock.
+struct Timeline {
+  std::vector<KernelTime> kernels;
+  std::vector<double> marks;
+};
+
+}  // namespace fp8d
+
+#endif  // FP8D_KERNELS_TIMELINE_H_
