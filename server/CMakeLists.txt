@@ -1,0 +1,30 @@
+find_package(prometheus-cpp CONFIG REQUIRED)
+add_compile_definitions(FP8D_VERSION="${PROJECT_VERSION}")
+
+add_library(fp8d_metrics STATIC metrics/metrics.cc)
+target_link_libraries(fp8d_metrics PUBLIC absl::statusor PRIVATE prometheus-cpp::pull)
+
+add_library(fp8d_session STATIC
+  session/scaling_state.cc session/scaling_transaction.cc session/snapshot.cc)
+target_link_libraries(fp8d_session PUBLIC
+  absl::btree absl::check absl::cord absl::crc32c absl::flat_hash_map absl::node_hash_map
+  absl::status_macros absl::statusor absl::synchronization absl::time)
+
+add_library(fp8d_engine STATIC
+  engine/cast_plan.cc engine/device.cc engine/engine.cc engine/execute.cc engine/memory_pool.cc
+  engine/op_buffer.cc engine/op_layer.cc engine/op_quantize.cc engine/op_scaling.cc
+  engine/planner.cc engine/sessions.cc engine/tensor.cc engine/warm_up.cc engine/work_queue.cc
+  engine/workspace.cc)
+target_link_libraries(fp8d_engine PUBLIC fp8d_kernels fp8d_metrics fp8d_session absl::log)
+
+add_library(fp8d_rpc STATIC rpc/decode.cc rpc/encode.cc rpc/service.cc)
+target_link_libraries(fp8d_rpc PUBLIC fp8d_engine PRIVATE fp8d_proto)
+
+add_library(fp8d_server STATIC listen_address.cc server.cc)
+target_link_libraries(fp8d_server
+  PUBLIC absl::statusor absl::time PRIVATE fp8d_rpc gRPC::grpc++ gRPC::grpc++_reflection)
+
+add_executable(fp8d flags.cc main.cc)
+target_link_libraries(fp8d PRIVATE
+  fp8d_server absl::flags absl::flags_parse absl::log absl::log_flags absl::log_initialize)
+install(TARGETS fp8d)

@@ -21,6 +21,7 @@ struct Limits {
   uint64_t max_slots = 32768;
   uint64_t max_sessions = 4096;
   uint64_t max_session_bytes = uint64_t{64} << 30;
+  uint64_t max_session_objects = 65536;
   uint64_t max_queued_bytes = uint64_t{2} << 30;
   // 0 takes 90% of a GPU's memory, or half of the machine's for the CPU.
   uint64_t max_device_bytes = 0;

@@ -1,0 +1,59 @@
+#ifndef FP8D_SERVER_ENGINE_ENGINE_H_
+#define FP8D_SERVER_ENGINE_ENGINE_H_
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <thread>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/notification.h"
+#include "server/engine/device.h"
+#include "server/engine/operations.h"
+#include "server/engine/sessions.h"
+#include "server/limits.h"
+#include "server/metrics/metrics.h"
+
+namespace fp8d {
+
+// Runs calls on devices and keeps the sessions that they use. Thread-safe.
+class Engine {
+ public:
+  using Done = absl::AnyInvocable<void(absl::StatusOr<Outcome>) &&>;
+  using FailureHandler = std::function<void(const absl::Status&)>;
+
+  // `metrics` outlives the engine. `on_failure` is called once, when a device fails for good.
+  Engine(std::vector<std::unique_ptr<Device>> devices, const Limits& limits, Metrics& metrics,
+         FailureHandler on_failure);
+  // Ends the queued calls first.
+  ~Engine();
+
+  // Calls `done` exactly once: on this thread if the call is refused at once, else on a device's.
+  // A session's calls run one at a time, in the order of their submission.
+  void Submit(Call call, Done done);
+
+  Sessions& sessions() { return sessions_; }
+  const Limits& limits() const { return limits_; }
+  Gauges gauges() const;
+
+ private:
+  size_t LeastBusyDevice() const;
+  absl::StatusOr<Outcome> Run(const Call& call, Session* session, size_t device, size_t thread,
+                              double queue_seconds);
+  void Housekeep();
+
+  const Limits limits_;
+  Metrics& metrics_;
+  const FailureHandler on_failure_;
+  std::atomic<bool> failed_ = false;
+  Sessions sessions_;
+  std::vector<std::unique_ptr<Device>> devices_;
+  absl::Notification stopping_;
+  std::jthread housekeeper_;
+};
+
+}  // namespace fp8d
+
+#endif  // FP8D_SERVER_ENGINE_ENGINE_H_

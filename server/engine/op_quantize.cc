@@ -1,0 +1,252 @@
+// Quantize, ComputeScales and Dequantize.
+
+#include <cstring>
+#include <utility>
+#include <vector>
+
+#include "server/engine/cast_plan.h"
+#include "server/engine/planner.h"
+#include "server/errors.h"
+
+namespace fp8d {
+namespace {
+
+// A table may come in any shape that has the right size and, if it has two dimensions, the right
+// two: a transposed table is the likely mistake.
+absl::Status CheckScaleTable(const Tensor& table, const Folded& folded, DType dtype,
+                             const Shape& shape) {
+  if (table.dtype != dtype || folded.size() != shape[0] * shape[1] ||
+      (table.shape.size() == 2 && table.shape != shape)) {
+    return Invalid("it is ", Describe(table), ", but this granularity needs ", Name(dtype), " ",
+                   Describe(shape));
+  }
+  return folded.is_contiguous() ? absl::OkStatus() : Invalid("it must be contiguous");
+}
+
+absl::Status UseGivenScales(const Tensor& given, const Shape& shape, Planner& planner,
+                            TargetPlan& target) {
+  if (target.rule.e8m0) return Invalid("mx scales cannot be given; they come from the amax");
+  const auto* bytes = std::get_if<absl::Cord>(&given.storage);
+  if (bytes == nullptr) return Invalid("it must be inline, not in a buffer");
+  ABSL_ASSIGN_OR_RETURN(const Folded folded, Fold(given, planner.limits()));
+  ABSL_RETURN_IF_ERROR(CheckScaleTable(given, folded, DType::kFp32, shape));
+  if (bytes->size() != folded.bytes) {
+    return Invalid(bytes->size(), " bytes given, but ", Describe(given), " needs ", folded.bytes);
+  }
+  std::string table(*bytes);
+  float scale = 0;
+  for (size_t at = 0; at < table.size(); at += sizeof scale) {
+    std::memcpy(&scale, &table[at], sizeof scale);
+    if (!IsValidScale(scale)) {
+      return Invalid("entry ", at / sizeof scale, " is ", scale,
+                     ", but a scale must be between 2^-126 and 2^126");
+    }
+    if (target.rule.pow2) scale = FloorToPow2(scale);
+    std::memcpy(&table[at], &scale, sizeof scale);
+  }
+  if (target.layout.group.is_tensor()) {
+    target.tensor_scale = scale;
+  } else {
+    target.group_scales = planner.workspace().Input(absl::Cord(std::move(table)));
+  }
+  return absl::OkStatus();
+}
+
+struct PlannedItem {
+  std::optional<CastPlan> cast;
+  std::optional<Output> data, transposed, scale, scale_inv, amax, e8m0, residual_sum;
+
+  QuantizedTensor Collect(const std::string& name, Planner& planner) const {
+    const auto take = [&](const std::optional<Output>& output) {
+      return output ? std::optional(planner.Take(*output)) : std::nullopt;
+    };
+    const Tally tally = cast->Finish(planner);
+    QuantizedTensor result{.name = name,
+                           .data = take(data),
+                           .transposed = take(transposed),
+                           .counts = {tally.nonfinite, tally.clipped},
+                           .statistics = cast->ReadStatistics(planner),
+                           .residual_sum = take(residual_sum)};
+    if (amax) {
+      result.scales = GroupScales{take(scale), take(scale_inv), take(amax), take(e8m0)};
+    } else {
+      result.scales = cast->target().ScaleGiven(tally.amax);
+    }
+    return result;
+  }
+};
+
+absl::Status PlanTables(const Shape& shape, Planner& planner, PlannedItem& planned,
+                        TargetPlan& target) {
+  const auto add = [&](DType dtype, std::optional<Output>& output, Place& place) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(output, planner.Write(dtype, shape));
+    place = output->place;
+    return absl::OkStatus();
+  };
+  ABSL_RETURN_IF_ERROR(add(DType::kFp32, planned.amax, target.amax));
+  if (target.rule.e8m0) return add(DType::kE8M0, planned.e8m0, target.e8m0);
+  ABSL_RETURN_IF_ERROR(add(DType::kFp32, planned.scale, target.scale));
+  return add(DType::kFp32, planned.scale_inv, target.scale_inv);
+}
+
+absl::Status PlanItem(const QuantizeItem& item, Planner& planner, PlannedItem& planned) {
+  ABSL_RETURN_IF_ERROR(CheckLimit("bytes in the name", item.name.size(),
+                                  planner.limits().max_name_bytes, "max_name_bytes"));
+  if ((item.data_to && !item.row_major) || (item.transposed_to && !item.transposed)) {
+    return Invalid("a buffer is given for a payload that the layout does not have");
+  }
+  ABSL_ASSIGN_OR_RETURN(ProducedSource input, PlanSource(item.input, item.producer, planner));
+  planned.residual_sum = std::move(input.residual_sum);
+  const int64_t rows = input.source.rows;
+  const int64_t cols = input.source.cols;
+  const Shape table_shape = {item.group.CountDown(rows), item.group.CountAcross(cols)};
+
+  TargetPlan target{.rule = {item.format, item.pow2, item.group == kMxGroup},
+                    .layout = ScaleLayout::RowMajor(item.group, cols)};
+  if (const auto* delayed = std::get_if<Delayed>(&item.scaling)) {
+    if (!item.group.is_tensor()) {
+      return Invalid("delayed scaling needs the granularity tensor, not ", Name(item.group));
+    }
+    ABSL_RETURN_IF_ERROR(target.UseSlot(*delayed, planner));
+  } else if (const auto* given = std::get_if<Tensor>(&item.scaling)) {
+    ABSL_RETURN_IF_ERROR(In(UseGivenScales(*given, table_shape, planner, target), "scale"));
+  }
+
+  const DType fp8 = DTypeOf(item.format);
+  if (item.row_major) {
+    ABSL_ASSIGN_OR_RETURN(planned.data, planner.Write(fp8, input.shape, item.data_to),
+                          In(_, "data_to"));
+    target.data = {planned.data->place, cols};
+  }
+  if (item.transposed) {
+    ABSL_ASSIGN_OR_RETURN(planned.transposed, planner.Write(fp8, {cols, rows}, item.transposed_to),
+                          In(_, "transposed_to"));
+    target.transposed = {planned.transposed->place, rows};
+  }
+  if (!item.group.is_tensor()) {
+    ABSL_RETURN_IF_ERROR(PlanTables(table_shape, planner, planned, target));
+  }
+  planned.cast.emplace(input.source, std::move(target), planner);
+  if (item.statistics) planned.cast->MeasureError(planner);
+  return absl::OkStatus();
+}
+
+struct PlannedWidening {
+  Input data;
+  Input scales;
+  Group group;
+  Output output;
+
+  ConvertJob Resolve() const {
+    const bool mx = group == kMxGroup;
+    return {.rows = data.rows,
+            .cols = data.cols,
+            .input = {.data = data.place.get(),
+                      .dtype = data.dtype,
+                      .row_stride = data.row_stride,
+                      .col_stride = data.col_stride,
+                      .scale_inv = mx ? nullptr : scales.place.get<float>(),
+                      .e8m0 = mx ? scales.place.get<uint8_t>() : nullptr,
+                      .layout = ScaleLayout::RowMajor(group, data.cols)},
+            .output = {output.place.get(), data.cols},
+            .output_dtype = output.dtype};
+  }
+};
+
+absl::Status PlanItem(const DequantizeItem& item, Planner& planner, PlannedWidening& planned) {
+  if (!IsFp8(item.data.dtype)) {
+    return Invalid("its type is ", Name(item.data.dtype), ", but must be e4m3 or e5m2");
+  }
+  if (!IsWide(item.dtype)) {
+    return Invalid("cannot dequantize to ", Name(item.dtype), "; ask for fp32, bf16 or fp16");
+  }
+  const Group group = planned.group = item.group;
+  ABSL_ASSIGN_OR_RETURN(planned.data, planner.Read(item.data));
+  ABSL_ASSIGN_OR_RETURN(planned.scales, planner.Read(item.scale_inv), In(_, "scale_inv"));
+  ABSL_RETURN_IF_ERROR(In(
+      CheckScaleTable(item.scale_inv, planned.scales,
+                      group == kMxGroup ? DType::kE8M0 : DType::kFp32,
+                      {group.CountDown(planned.data.rows), group.CountAcross(planned.data.cols)}),
+      "scale_inv"));
+  ABSL_ASSIGN_OR_RETURN(planned.output, planner.Write(item.dtype, item.data.shape, item.output_to),
+                        In(_, "output_to"));
+  return absl::OkStatus();
+}
+
+template <typename Planned, typename Item>
+absl::StatusOr<std::shared_ptr<std::vector<Planned>>> PlanItems(const std::vector<Item>& items,
+                                                                Planner& planner) {
+  auto planned = std::make_shared<std::vector<Planned>>(items.size());
+  for (size_t i = 0; i < items.size(); ++i) {
+    if (absl::Status status = PlanItem(items[i], planner, (*planned)[i]); !status.ok()) {
+      return In(status, TensorLabel(items[i].name, i));
+    }
+  }
+  return planned;
+}
+
+}  // namespace
+
+absl::StatusOr<PlannedOperation> Plan(const op::Quantize& op, Planner& planner) {
+  ABSL_ASSIGN_OR_RETURN(const auto items, PlanItems<PlannedItem>(op.items, planner));
+  const auto launch = [items](Stream& stream) {
+    std::vector<CastJob> jobs;
+    jobs.reserve(items->size());
+    for (const PlannedItem& item : *items) item.cast->AddTo(jobs);
+    stream.Cast(jobs);
+  };
+  const auto collect = [items, &op, &planner] {
+    op::Quantize::Result tensors;
+    tensors.reserve(items->size());
+    for (size_t i = 0; i < items->size(); ++i) {
+      tensors.push_back((*items)[i].Collect(op.items[i].name, planner));
+    }
+    return tensors;
+  };
+  return PlannedOperation{launch, collect};
+}
+
+absl::StatusOr<PlannedOperation> Plan(const op::ComputeScales& op, Planner& planner) {
+  const auto casts = std::make_shared<std::vector<CastPlan>>();
+  casts->reserve(op.tensors.size());
+  for (const Tensor& tensor : op.tensors) {
+    ABSL_ASSIGN_OR_RETURN(const Input input, planner.ReadWide(tensor),
+                          In(_, TensorLabel("", casts->size())));
+    casts->emplace_back(SourcePlan::Of(input), TargetPlan{.rule = {op.format, op.pow2}}, planner);
+  }
+  const auto launch = [casts](Stream& stream) {
+    std::vector<CastJob> jobs;
+    jobs.reserve(casts->size());
+    for (const CastPlan& cast : *casts) cast.AddTo(jobs);
+    stream.Cast(jobs);
+  };
+  const auto collect = [casts, &planner] {
+    op::ComputeScales::Result result;
+    for (const CastPlan& cast : *casts) {
+      const Tally tally = cast.Finish(planner);
+      result.scales.push_back(cast.target().ScaleGiven(tally.amax));
+      result.nonfinite.push_back(tally.nonfinite);
+    }
+    return result;
+  };
+  return PlannedOperation{launch, collect};
+}
+
+absl::StatusOr<PlannedOperation> Plan(const op::Dequantize& op, Planner& planner) {
+  ABSL_ASSIGN_OR_RETURN(const auto items, PlanItems<PlannedWidening>(op.items, planner));
+  const auto launch = [items](Stream& stream) {
+    std::vector<ConvertJob> jobs;
+    for (const PlannedWidening& item : *items) {
+      if (item.data.size() > 0) jobs.push_back(item.Resolve());
+    }
+    stream.Convert(jobs);
+  };
+  const auto collect = [items, &planner] {
+    op::Dequantize::Result tensors;
+    for (const PlannedWidening& item : *items) tensors.push_back(planner.Take(item.output));
+    return tensors;
+  };
+  return PlannedOperation{launch, collect};
+}
+
+}  // namespace fp8d

@@ -1,0 +1,37 @@
+// Observe and Step.
+
+#include "kernels/numerics.h"
+#include "server/engine/planner.h"
+#include "server/errors.h"
+
+namespace fp8d {
+
+absl::StatusOr<PlannedOperation> Plan(const op::Observe& op, Planner& planner) {
+  ABSL_ASSIGN_OR_RETURN(SessionEdits * session, planner.RequireSession("Observe"));
+  ScalingTransaction& scaling = session->scaling;
+  ABSL_RETURN_IF_ERROR(scaling.CheckStep());
+  Counts counts;
+  for (const auto& [slot, format, amax] : op.observations) {
+    if (IsFinite(amax) && amax < 0) {
+      return Invalid("slot ", Quote(slot), ": the amax ", amax, " is negative");
+    }
+    const Format known = scaling.FormatOf(slot).value_or(Format::kE4M3);
+    ABSL_RETURN_IF_ERROR(scaling.Use(slot, format.value_or(known), /*record=*/true).status());
+    if (IsFinite(amax)) {
+      scaling.Record(slot, amax);
+    } else {
+      ++counts.nonfinite;
+    }
+  }
+  return PlannedOperation{.collect = [counts] { return counts; }};
+}
+
+// The transaction commits the step, when the whole call has succeeded.
+absl::StatusOr<PlannedOperation> Plan(const op::Step&, Planner& planner) {
+  ABSL_ASSIGN_OR_RETURN(SessionEdits * session, planner.RequireSession("Step"));
+  ABSL_RETURN_IF_ERROR(session->scaling.CheckStep());
+  return PlannedOperation{
+      .collect = [next = session->scaling.step() + 1] { return op::Step::Result{next}; }};
+}
+
+}  // namespace fp8d

@@ -1,0 +1,241 @@
+// What a call asks of the engine, and what it gets back. The types mirror the messages of
+// proto/fp8d/v1, which describe the fields.
+
+#ifndef FP8D_SERVER_ENGINE_OPERATIONS_H_
+#define FP8D_SERVER_ENGINE_OPERATIONS_H_
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "kernels/timeline.h"
+#include "server/engine/tensor.h"
+#include "server/metrics/metrics.h"
+
+namespace fp8d {
+
+// A result goes into the response unless it has one of these.
+using Destination = std::optional<BufferRange>;
+
+struct Counts {
+  uint64_t nonfinite = 0;
+  uint64_t clipped = 0;
+};
+
+struct Delayed {
+  std::string slot;
+  bool record = true;
+};
+
+struct Norm {
+  Producer kind = Producer::kRmsNorm;
+  float eps = 1e-5f;
+  std::optional<Tensor> weight;
+  std::optional<Tensor> bias;
+  std::optional<Tensor> residual;
+  Destination residual_sum_to;
+};
+
+struct SwiGlu {
+  std::optional<Tensor> up;
+};
+
+using ProducerSpec = std::variant<std::monostate, Norm, SwiGlu>;
+
+struct QuantizeItem {
+  std::string name;
+  Tensor input;
+  Format format = Format::kE4M3;
+  Group group;
+  bool pow2 = false;
+  bool row_major = true;
+  bool transposed = false;
+  std::variant<std::monostate, Delayed, Tensor> scaling;
+  ProducerSpec producer;
+  bool statistics = false;
+  Destination data_to;
+  Destination transposed_to;
+};
+
+struct TensorScale {
+  float scale;
+  float scale_inv;
+  float amax;
+};
+
+struct GroupScales {
+  std::optional<Tensor> scale;
+  std::optional<Tensor> scale_inv;
+  std::optional<Tensor> amax;
+  std::optional<Tensor> e8m0;
+};
+
+struct Statistics {
+  double flushed_share;
+  double clipped_share;
+  double sqnr_db;
+};
+
+struct QuantizedTensor {
+  std::string name;
+  std::optional<Tensor> data;
+  std::optional<Tensor> transposed;
+  std::variant<TensorScale, GroupScales> scales;
+  Counts counts;
+  std::optional<Statistics> statistics;
+  std::optional<Tensor> residual_sum;
+};
+
+struct DequantizeItem {
+  std::string name;
+  Tensor data;
+  Group group;
+  Tensor scale_inv;
+  DType dtype = DType::kFp32;
+  Destination output_to;
+};
+
+struct Observation {
+  std::string slot;
+  std::optional<Format> format;
+  float amax = 0;
+};
+
+enum class Recipe : uint8_t { kDelayed, kTensorwise };
+
+struct LayerInfo {
+  std::string name;
+  Recipe recipe = Recipe::kDelayed;
+  int64_t in_features = 0;
+  int64_t out_features = 0;
+  bool has_bias = false;
+  uint64_t weight_version = 0;
+};
+
+namespace op {
+
+struct Quantize {
+  std::vector<QuantizeItem> items;
+  using Result = std::vector<QuantizedTensor>;
+};
+
+struct Dequantize {
+  std::vector<DequantizeItem> items;
+  using Result = std::vector<Tensor>;
+};
+
+struct ComputeScales {
+  std::vector<Tensor> tensors;
+  Format format = Format::kE4M3;
+  bool pow2 = false;
+  struct Result {
+    std::vector<TensorScale> scales;
+    std::vector<uint64_t> nonfinite;
+  };
+};
+
+struct Observe {
+  std::vector<Observation> observations;
+  using Result = Counts;
+};
+
+struct Step {
+  struct Result {
+    uint64_t step;
+  };
+};
+
+struct CreateLayer {
+  std::string name;
+  Recipe recipe = Recipe::kDelayed;
+  Tensor weight;
+  std::optional<Tensor> bias;
+  using Result = LayerInfo;
+};
+
+struct SetWeights {
+  std::string layer;
+  std::optional<Tensor> weight;
+  std::optional<Tensor> bias;
+  using Result = LayerInfo;
+};
+
+struct DeleteLayer {
+  std::string layer;
+  using Result = std::monostate;
+};
+
+struct Forward {
+  std::string layer;
+  Tensor input;
+  std::optional<DType> output_dtype;
+  bool record = true;
+  Destination output_to;
+  struct Result {
+    Tensor output;
+    Counts counts;
+  };
+};
+
+struct CreateBuffer {
+  uint64_t size = 0;
+  using Result = std::string;
+};
+
+struct WriteBuffer {
+  BufferRange to;
+  absl::Cord data;
+  using Result = std::monostate;
+};
+
+struct ReadBuffer {
+  BufferRange source;
+  uint64_t size = 0;
+  using Result = absl::Cord;
+};
+
+struct DeleteBuffer {
+  std::string id;
+  using Result = std::monostate;
+};
+
+}  // namespace op
+
+using Operation =
+    std::variant<op::Quantize, op::Dequantize, op::ComputeScales, op::Observe, op::Step,
+                 op::CreateLayer, op::SetWeights, op::DeleteLayer, op::Forward, op::CreateBuffer,
+                 op::WriteBuffer, op::ReadBuffer, op::DeleteBuffer>;
+
+// Holds the `Result` of an operation's type.
+using Result = std::variant<std::monostate, op::Quantize::Result, op::Dequantize::Result,
+                            op::ComputeScales::Result, op::Step::Result, op::Forward::Result,
+                            Counts, LayerInfo, std::string, absl::Cord>;
+
+struct Call {
+  // Empty for none.
+  std::string session_id;
+  uint64_t step = 0;
+  std::vector<Operation> operations;
+  // The request's size, which it holds until it ends.
+  uint64_t bytes = 0;
+  // Optional. If it returns true when the call's turn comes, the call is dropped.
+  std::function<bool()> abandoned;
+};
+
+struct Outcome {
+  std::vector<Result> results;
+  StageTimes stages;
+  // Timed from the start of the compute stage.
+  std::vector<KernelTime> kernels;
+  double host_seconds = 0;
+  Counts counts;
+  uint64_t bytes_in = 0;
+  uint64_t bytes_out = 0;
+};
+
+}  // namespace fp8d
+
+#endif  // FP8D_SERVER_ENGINE_OPERATIONS_H_

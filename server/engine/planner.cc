@@ -1,0 +1,129 @@
+#include "server/engine/planner.h"
+
+#include <algorithm>
+#include <tuple>
+#include <utility>
+
+#include "server/errors.h"
+
+namespace fp8d {
+
+absl::StatusOr<SessionEdits*> Planner::RequireSession(std::string_view user) const {
+  if (session_ == nullptr) return Invalid(user, " needs a session, but session_id is missing");
+  return session_;
+}
+
+absl::StatusOr<Place> Planner::Locate(const BufferRange& range, uint64_t bytes, int alignment,
+                                      Access access) {
+  ABSL_ASSIGN_OR_RETURN(SessionEdits * session, RequireSession("a buffer"));
+  const Kept buffer = session->buffers.Find(range.id);
+  if (buffer == nullptr) {
+    return absl::NotFoundError(absl::StrCat("buffer ", Quote(range.id), " is not in this session"));
+  }
+  if (range.offset > buffer->size || bytes > buffer->size - range.offset) {
+    return Invalid(bytes, " bytes at offset ", range.offset, " do not fit in buffer ",
+                   Quote(range.id), " of ", buffer->size, " bytes");
+  }
+  if (range.offset % alignment != 0) {
+    return Invalid("the buffer offset ", range.offset, " is not a multiple of the element size, ",
+                   alignment);
+  }
+  if (bytes > 0) uses_.push_back({buffer.get(), range.offset, range.offset + bytes, access});
+  writes_buffer_ |= access == Access::kWrite;
+  return buffer->place() + range.offset;
+}
+
+absl::StatusOr<Input> Planner::Read(const Tensor& tensor) {
+  ABSL_ASSIGN_OR_RETURN(const Folded folded, Fold(tensor, limits_));
+  if (const auto* range = std::get_if<BufferRange>(&tensor.storage)) {
+    ABSL_ASSIGN_OR_RETURN(const Place place,
+                          Locate(*range, folded.bytes, SizeOf(tensor.dtype), Access::kRead));
+    return Input{folded, tensor.dtype, place};
+  }
+  const auto& bytes = std::get<absl::Cord>(tensor.storage);
+  if (bytes.size() != folded.bytes) {
+    return Invalid(bytes.size(), " bytes given, but ", Describe(tensor),
+                   tensor.strides.empty() ? "" : " with strides " + Describe(tensor.strides),
+                   " needs ", folded.bytes);
+  }
+  return Input{folded, tensor.dtype, workspace_.Input(bytes)};
+}
+
+absl::StatusOr<Input> Planner::ReadWide(const Tensor& tensor) {
+  if (!IsWide(tensor.dtype)) {
+    return Invalid("its type is ", Name(tensor.dtype), ", but must be fp32, bf16 or fp16");
+  }
+  return Read(tensor);
+}
+
+absl::StatusOr<Input> Planner::ReadVector(const Tensor& tensor, int64_t size) {
+  ABSL_ASSIGN_OR_RETURN(const Input input, ReadWide(tensor));
+  if (tensor.shape != Shape{size}) {
+    return Invalid("its shape is ", Describe(tensor.shape), ", but must be [", size, "]");
+  }
+  if (!input.is_contiguous()) return Invalid("it must be contiguous");
+  return input;
+}
+
+absl::StatusOr<Output> Planner::Write(DType dtype, Shape shape, const Destination& destination) {
+  ABSL_ASSIGN_OR_RETURN(const Folded folded, Fold({.dtype = dtype, .shape = shape}, limits_));
+  Output output{dtype, std::move(shape), destination, folded.bytes};
+  if (destination) {
+    ABSL_ASSIGN_OR_RETURN(output.place,
+                          Locate(*destination, output.bytes, SizeOf(dtype), Access::kWrite));
+  } else {
+    output.place = workspace_.Output(output.bytes);
+  }
+  return output;
+}
+
+Tensor Planner::Take(const Output& output) const {
+  Tensor tensor{.dtype = output.dtype, .shape = output.shape};
+  if (output.destination) {
+    tensor.storage = *output.destination;
+  } else {
+    tensor.storage = workspace_.Take(output.place, output.bytes);
+  }
+  return tensor;
+}
+
+absl::StatusOr<Kept> Planner::Keep(uint64_t bytes) {
+  const uint64_t held = *session_->account;
+  if (bytes > limits_.max_session_bytes - held) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "the session holds ", held, " bytes and needs ", bytes, " more, over its limit of ",
+        limits_.max_session_bytes, " (--max_session_bytes)"));
+  }
+  auto region = std::make_shared<KeptRegion>(bytes, session_->account);
+  workspace_.Adopt(region);
+  return region;
+}
+
+absl::Status Planner::CheckRoomForObject() const {
+  return CheckLimit("layers and buffers in the session",
+                    session_->layers.size() + session_->buffers.size() + 1,
+                    limits_.max_session_objects, "max_session_objects");
+}
+
+absl::Status Planner::EndOperation() {
+  workspace_.EndOperation();
+  std::vector<Use> uses = std::exchange(uses_, {});
+  if (!std::exchange(writes_buffer_, false)) return absl::OkStatus();
+  std::ranges::sort(uses, {}, [](const Use& use) { return std::tie(use.buffer, use.begin); });
+  const Region* buffer = nullptr;
+  uint64_t used_to = 0;
+  uint64_t written_to = 0;
+  for (const Use& use : uses) {
+    if (std::exchange(buffer, use.buffer) != use.buffer) used_to = written_to = 0;
+    const bool writes = use.access == Access::kWrite;
+    if (use.begin < (writes ? used_to : written_to)) {
+      return Invalid("a result overlaps another tensor of the same operation at buffer offset ",
+                     use.begin, "; give each result a range of its own");
+    }
+    used_to = std::max(used_to, use.end);
+    if (writes) written_to = use.end;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace fp8d

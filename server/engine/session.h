@@ -1,0 +1,84 @@
+#ifndef FP8D_SERVER_ENGINE_SESSION_H_
+#define FP8D_SERVER_ENGINE_SESSION_H_
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/synchronization/mutex.h"
+#include "server/engine/layer.h"
+#include "server/engine/region.h"
+#include "server/session/scaling_state.h"
+
+namespace fp8d {
+
+template <typename T>
+using Named = absl::flat_hash_map<std::string, std::shared_ptr<T>>;
+
+// A call's changes to a Named<T>, which later operations of the call see and which take effect
+// only in Commit(). Everything that Find() returned lives as long as this does.
+template <typename T>
+class Edits {
+ public:
+  explicit Edits(Named<T>& items) : items_(items), size_(items.size()) {}
+
+  std::shared_ptr<T> Find(std::string_view name) const {
+    if (const auto edit = edits_.find(name); edit != edits_.end()) return edit->second;
+    const auto item = items_.find(name);
+    return item == items_.end() ? nullptr : item->second;
+  }
+
+  // Null erases.
+  void Set(std::string_view name, std::shared_ptr<T> item) {
+    std::shared_ptr<T> old = Find(name);
+    size_ = size_ + (item != nullptr) - (old != nullptr);
+    replaced_.push_back(std::move(old));
+    edits_[name] = std::move(item);
+  }
+
+  size_t size() const { return size_; }
+
+  void Commit() {
+    for (auto& [name, item] : edits_) {
+      if (item == nullptr) {
+        items_.erase(name);
+      } else {
+        items_[name] = item;
+      }
+    }
+  }
+
+ private:
+  Named<T>& items_;
+  Named<T> edits_;
+  std::vector<std::shared_ptr<T>> replaced_;
+  size_t size_;
+};
+
+// What a client keeps on the server. Its calls run one at a time and are its only writers: they
+// read without the mutex and commit under it. All other readers hold the mutex.
+struct Session {
+  Session(std::string session_id, std::string session_label, size_t device_index,
+          const Snapshot& snapshot)
+      : id(std::move(session_id)),
+        label(std::move(session_label)),
+        device(device_index),
+        scaling(snapshot) {}
+
+  const std::string id;
+  const std::string label;
+  const size_t device;
+  const Account account = std::make_shared<Account::element_type>(0);
+
+  absl::Mutex mutex;
+  ScalingState scaling;
+  Named<const Layer> layers;
+  Named<KeptRegion> buffers;
+};
+
+}  // namespace fp8d
+
+#endif  // FP8D_SERVER_ENGINE_SESSION_H_

@@ -1,0 +1,112 @@
+#include "server/engine/sessions.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/log/log.h"
+#include "server/errors.h"
+#include "server/session/random_id.h"
+
+namespace fp8d {
+
+Sessions::Sessions(const Limits& limits, std::vector<std::string> devices)
+    : limits_(limits), devices_(std::move(devices)), table_(limits.max_sessions) {}
+
+size_t Sessions::LeastLoadedDevice() {
+  if (devices_.size() == 1) return 0;
+  std::vector<size_t> load(devices_.size());
+  for (const auto& lease : table_.List()) ++load[lease.session->device];
+  return std::ranges::min_element(load) - load.begin();
+}
+
+absl::StatusOr<SessionSummary> Sessions::Open(const Snapshot& state, double lease_seconds,
+                                              const std::string& label) {
+  ABSL_RETURN_IF_ERROR(Validate(state, limits_));
+  ABSL_RETURN_IF_ERROR(
+      CheckLimit("bytes in the label", label.size(), limits_.max_name_bytes, "max_name_bytes"));
+  if (!(lease_seconds >= 0)) {
+    return Invalid("lease_seconds is ", lease_seconds, ", but must be 0 or more");
+  }
+  const absl::Duration length = lease_seconds > 0
+                                    ? absl::Seconds(lease_seconds)
+                                    : std::min(limits_.default_lease, limits_.max_lease);
+  if (length > limits_.max_lease) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("a lease of ", lease_seconds, "s is over the limit of ",
+                     absl::FormatDuration(limits_.max_lease), " (--max_lease)"));
+  }
+  const std::string id = RandomId();
+  ABSL_ASSIGN_OR_RETURN(
+      const auto lease,
+      table_.Add(id, std::make_shared<Session>(id, label, LeastLoadedDevice(), state), length));
+  return Summarize(lease);
+}
+
+SessionSummary Sessions::Summarize(const LeaseTable<Session>::Lease& lease) const {
+  Session& session = *lease.session;
+  const absl::MutexLock lock(session.mutex);
+  return {.id = session.id,
+          .label = session.label,
+          .options = session.scaling.options(),
+          .step = session.scaling.step(),
+          .lease = lease.length,
+          .expires_in = lease.remaining,
+          .device = devices_[session.device],
+          .slot_count = session.scaling.slot_count(),
+          .layer_count = session.layers.size(),
+          .memory_bytes = *session.account};
+}
+
+absl::StatusOr<SessionDetail> Sessions::Get(std::string_view id, bool all_slots,
+                                            const std::vector<std::string>& slots) {
+  ABSL_RETURN_IF_ERROR(CheckLimit("slots asked for", slots.size(), limits_.max_slots, "max_slots"));
+  ABSL_ASSIGN_OR_RETURN(const auto lease, table_.Find(id));
+  SessionDetail detail{Summarize(lease)};
+  Session& session = *lease.session;
+  const absl::MutexLock lock(session.mutex);
+  detail.summary.step = session.scaling.step();  // The step that the slots belong to.
+  if (all_slots) detail.slots = session.scaling.Export().slots;
+  for (size_t i = 0; !all_slots && i < slots.size(); ++i) {
+    std::optional<SlotSnapshot> slot = session.scaling.FindSlot(slots[i]);
+    if (!slot) {
+      return absl::NotFoundError(absl::StrCat("slot ", Quote(slots[i]), " is not in this session"));
+    }
+    detail.slots.push_back(*std::move(slot));
+  }
+  for (const auto& [name, layer] : session.layers) detail.layers.push_back(layer->info);
+  std::ranges::sort(detail.layers, {}, &LayerInfo::name);
+  return detail;
+}
+
+std::vector<SessionSummary> Sessions::List() {
+  std::vector<SessionSummary> summaries;
+  for (const auto& lease : table_.List()) summaries.push_back(Summarize(lease));
+  return summaries;
+}
+
+absl::StatusOr<SessionSummary> Sessions::Renew(std::string_view id) {
+  ABSL_ASSIGN_OR_RETURN(const auto lease, table_.Renew(id));
+  return Summarize(lease);
+}
+
+absl::StatusOr<Snapshot> Sessions::Export(std::string_view id) {
+  ABSL_ASSIGN_OR_RETURN(const std::shared_ptr<Session> session, Acquire(id));
+  const absl::MutexLock lock(session->mutex);
+  return session->scaling.Export();
+}
+
+absl::StatusOr<std::shared_ptr<Session>> Sessions::Acquire(std::string_view id) {
+  ABSL_ASSIGN_OR_RETURN(auto lease, table_.Renew(id));
+  return std::move(lease.session);
+}
+
+size_t Sessions::Sweep() {
+  const auto expired = table_.TakeExpired();
+  for (const auto& session : expired) {
+    LOG(INFO) << "session " << session->id << " " << Quote(session->label) << " expired at step "
+              << session->scaling.step();
+  }
+  return expired.size();
+}
+
+}  // namespace fp8d

@@ -1,0 +1,43 @@
+#include "server/engine/warm_up.h"
+
+#include <string>
+
+#include "server/errors.h"
+
+namespace fp8d {
+namespace {
+
+Tensor Zeros(DType dtype, int64_t rows, int64_t cols) {
+  return {.dtype = dtype,
+          .shape = {rows, cols},
+          .storage = absl::Cord(std::string(rows * cols * SizeOf(dtype), '\0'))};
+}
+
+}  // namespace
+
+absl::Status WarmUp(const Lane& lane) {
+  Session session("warm-up", "", 0, Snapshot{});
+  for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16}) {
+    op::Quantize quantize;
+    for (const int64_t size : {15, 16}) {  // Unaligned and aligned rows take different kernels.
+      for (const Group group : {kTensorGroup, kRowGroup, kColumnGroup, k1x128Group}) {
+        for (const ProducerSpec& producer : {ProducerSpec(), ProducerSpec(Norm{}),
+                                             ProducerSpec(SwiGlu{Zeros(dtype, size, size)})}) {
+          quantize.items.push_back(
+              {.input = Zeros(dtype, size, size), .group = group, .producer = producer});
+        }
+      }
+    }
+    const std::string layer(Name(dtype));
+    const DequantizeItem widen{.data = Zeros(DType::kE4M3, 16, 16),
+                               .scale_inv = Zeros(DType::kFp32, 1, 1),
+                               .dtype = dtype};
+    const Call call{.operations = {quantize, op::Dequantize{{widen}},
+                                   op::CreateLayer{.name = layer, .weight = Zeros(dtype, 16, 16)},
+                                   op::Forward{.layer = layer, .input = Zeros(dtype, 16, 16)}}};
+    ABSL_RETURN_IF_ERROR(In(Execute(call, &session, lane, Limits{}).status(), "warm-up"));
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace fp8d

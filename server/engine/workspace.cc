@@ -1,0 +1,109 @@
+#include "server/engine/workspace.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "absl/status/status_macros.h"
+
+namespace fp8d {
+namespace {
+
+constexpr size_t kAlignment = 256;
+// Results up to this size are copied, so that they do not hold on to a large block.
+constexpr size_t kSmallResult = 4096;
+
+size_t AlignUp(size_t bytes, size_t alignment) {
+  return (bytes + alignment - 1) / alignment * alignment;
+}
+
+// Lays regions end to end in one block.
+absl::StatusOr<Block> Share(MemoryPool& pool, std::initializer_list<Region*> regions) {
+  size_t total = 0;
+  for (Region* region : regions) total += region->size = AlignUp(region->size, kAlignment);
+  ABSL_ASSIGN_OR_RETURN(Block block, pool.Take(total));
+  std::byte* next = block.get();
+  for (Region* region : regions) region->base = std::exchange(next, next + region->size);
+  return block;
+}
+
+}  // namespace
+
+Place Workspace::Reserve(Region& region, size_t bytes, size_t alignment) {
+  const size_t offset = AlignUp(region.size, alignment);
+  region.size = offset + bytes;
+  return {&region, offset};
+}
+
+Place Workspace::Input(absl::Cord bytes) {
+  const Place place = Reserve(inputs_, bytes.size(), kAlignment);
+  input_bytes_ += bytes.size();
+  pending_inputs_.emplace_back(place.offset, std::move(bytes));
+  return place;
+}
+
+Place Workspace::Scratch(size_t bytes) {
+  const Place place{&scratch_, scratch_used_};
+  scratch_used_ += AlignUp(bytes, kAlignment);
+  scratch_.size = std::max(scratch_.size, scratch_used_);
+  return place;
+}
+
+Place Workspace::Output(size_t bytes) {
+  output_bytes_ += bytes;
+  return Reserve(outputs_, bytes, kAlignment);
+}
+
+absl::Status Workspace::Allocate() {
+  for (const Kept& region : kept_) {
+    ABSL_ASSIGN_OR_RETURN(Block block, device_.Take(region->size));
+    region->Fill(std::move(block));
+  }
+  ABSL_ASSIGN_OR_RETURN(work_block_, Share(device_, {&inputs_, &scratch_}));
+  ABSL_ASSIGN_OR_RETURN(result_block_, Share(device_, {&zeroed_, &accumulators_, &outputs_}));
+  if (staging_ == nullptr) {
+    host_input_block_ = work_block_;
+    host_result_block_ = result_block_;
+    host_results_ = accumulators_.base;
+    return absl::OkStatus();
+  }
+  ABSL_ASSIGN_OR_RETURN(host_input_block_, staging_->Take(inputs_.size));
+  ABSL_ASSIGN_OR_RETURN(host_result_block_, staging_->Take(accumulators_.size + outputs_.size));
+  host_results_ = host_result_block_.get();
+  return absl::OkStatus();
+}
+
+void Workspace::Gather() {
+  for (const auto& [offset, bytes] : pending_inputs_) {
+    std::byte* to = host_input_block_.get() + offset;
+    for (const std::string_view chunk : bytes.Chunks()) {
+      std::memcpy(to, chunk.data(), chunk.size());
+      to += chunk.size();
+    }
+  }
+  pending_inputs_.clear();
+}
+
+void Workspace::Upload(Stream& stream) const {
+  if (staging_ != nullptr && inputs_.size > 0) {
+    stream.Copy(inputs_.base, host_input_block_.get(), inputs_.size);
+  }
+  if (const size_t bytes = zeroed_.size + accumulators_.size; bytes > 0) {
+    stream.Zero(zeroed_.base, bytes);
+  }
+}
+
+void Workspace::Download(Stream& stream) const {
+  if (const size_t bytes = accumulators_.size + outputs_.size; staging_ != nullptr && bytes > 0) {
+    stream.Copy(host_results_, accumulators_.base, bytes);
+  }
+}
+
+absl::Cord Workspace::Take(Place output, size_t bytes) const {
+  if (bytes == 0) return {};
+  const std::string_view view(
+      reinterpret_cast<const char*>(host_results_) + accumulators_.size + output.offset, bytes);
+  if (bytes <= kSmallResult) return absl::Cord(view);
+  return absl::MakeCordFromExternal(view, [block = host_result_block_] {});
+}
+
+}  // namespace fp8d

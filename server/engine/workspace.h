@@ -1,0 +1,86 @@
+#ifndef FP8D_SERVER_ENGINE_WORKSPACE_H_
+#define FP8D_SERVER_ENGINE_WORKSPACE_H_
+
+#include <cstddef>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/cord.h"
+#include "kernels/backend.h"
+#include "server/engine/memory_pool.h"
+#include "server/engine/region.h"
+
+namespace fp8d {
+
+// One call's memory. However many tensors the call has, its inputs go to the device in one copy,
+// one fill zeroes what must be zero, and its results come back in one copy.
+//
+// Use it in order: reserve places, Allocate(), Gather(), Upload(), run kernels, Download(), finish
+// the stream, and read the results.
+class Workspace {
+ public:
+  // `staging` is null where device memory is host memory.
+  Workspace(MemoryPool& device, MemoryPool* staging) : device_(device), staging_(staging) {}
+  Workspace(const Workspace&) = delete;
+  Workspace& operator=(const Workspace&) = delete;
+
+  // A copy of `bytes` on the device.
+  Place Input(absl::Cord bytes);
+  // Memory that lasts until EndOperation(); later operations use it again.
+  Place Scratch(size_t bytes);
+  // Zeroed memory that lasts for the call.
+  Place Zeroed(size_t bytes) { return Reserve(zeroed_, bytes, 16); }
+  // A zeroed T that comes back to the host.
+  template <typename T>
+  Place Accumulator() {
+    return Reserve(accumulators_, sizeof(T), alignof(T));
+  }
+  // Memory that comes back to the host.
+  Place Output(size_t bytes);
+  // Gives `region` its memory in Allocate().
+  void Adopt(Kept region) { kept_.push_back(std::move(region)); }
+  void EndOperation() { scratch_used_ = 0; }
+
+  // Without padding.
+  size_t input_bytes() const { return input_bytes_; }
+  size_t output_bytes() const { return output_bytes_; }
+
+  absl::Status Allocate();
+  void Gather();
+  void Upload(Stream& stream) const;
+  void Download(Stream& stream) const;
+
+  template <typename T>
+  const T& Read(Place accumulator) const {
+    return *reinterpret_cast<const T*>(host_results_ + accumulator.offset);
+  }
+  // The bytes of an Output(). They keep their memory out of the pool until they are dropped.
+  absl::Cord Take(Place output, size_t bytes) const;
+
+ private:
+  static Place Reserve(Region& region, size_t bytes, size_t alignment);
+
+  MemoryPool& device_;
+  MemoryPool* const staging_;
+  // The device holds two blocks: [inputs, scratch] and [zeroed, accumulators, outputs].
+  Region inputs_;
+  Region scratch_;
+  Region zeroed_;
+  Region accumulators_;
+  Region outputs_;
+  size_t scratch_used_ = 0;
+  size_t input_bytes_ = 0;
+  size_t output_bytes_ = 0;
+  std::vector<std::pair<size_t, absl::Cord>> pending_inputs_;
+  std::vector<Kept> kept_;
+  Block work_block_;
+  Block result_block_;
+  Block host_input_block_;
+  Block host_result_block_;
+  std::byte* host_results_ = nullptr;  // The accumulators, and the outputs after them.
+};
+
+}  // namespace fp8d
+
+#endif  // FP8D_SERVER_ENGINE_WORKSPACE_H_

@@ -1,0 +1,128 @@
+#include "server/flags.h"
+
+#include <array>
+#include <string>
+#include <vector>
+
+#include "absl/flags/flag.h"
+#include "absl/flags/parse.h"
+#include "absl/flags/usage.h"
+#include "absl/flags/usage_config.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/strip.h"
+#include "server/errors.h"
+
+namespace fp8d {
+namespace {
+
+// A size such as "4096", "512KiB" or "2GiB".
+struct Bytes {
+  uint64_t value;
+};
+
+constexpr std::array<std::string_view, 5> kUnits = {"", "KiB", "MiB", "GiB", "TiB"};
+
+bool AbslParseFlag(std::string_view text, Bytes* bytes, std::string* error) {
+  size_t unit = kUnits.size() - 1;
+  while (!absl::ConsumeSuffix(&text, kUnits[unit])) --unit;
+  if (!absl::SimpleAtoi(text, &bytes->value) || bytes->value > uint64_t{1} << (60 - 10 * unit)) {
+    *error = "give a whole number of bytes, KiB, MiB, GiB or TiB, as in 512MiB";
+    return false;
+  }
+  bytes->value <<= 10 * unit;
+  return true;
+}
+
+std::string AbslUnparseFlag(Bytes bytes) {
+  size_t unit = 0;
+  for (; bytes.value > 0 && bytes.value % 1024 == 0 && unit + 1 < kUnits.size(); ++unit) {
+    bytes.value /= 1024;
+  }
+  return absl::StrCat(bytes.value, kUnits[unit]);
+}
+
+constexpr Limits kDefaults;
+
+}  // namespace
+}  // namespace fp8d
+
+using fp8d::Bytes;
+using fp8d::kDefaults;
+
+ABSL_FLAG(
+    std::vector<std::string>, listen, {"127.0.0.1:50051"},
+    "Addresses for gRPC, each HOST:PORT or unix:PATH, with commas between. Port 0 picks one.");
+ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464",
+          "HOST:PORT for Prometheus's /metrics; empty for none.");
+ABSL_FLAG(std::string, device, "auto",
+          "auto, cpu or cuda:N[,N...]. auto takes cuda:0 if it has FP8, and else the CPU.");
+ABSL_FLAG(uint16_t, cpu_threads, 0, "Threads of the CPU back end; 0 for one a core.");
+ABSL_FLAG(absl::Duration, shutdown_grace, absl::Seconds(10),
+          "How long calls in flight may go on after SIGTERM or SIGINT.");
+
+ABSL_FLAG(Bytes, max_message_bytes, {kDefaults.max_message_bytes},
+          "The size of a request, and of the tensors in a response.");
+ABSL_FLAG(uint64_t, max_call_tensors, kDefaults.max_call_tensors,
+          "Items, tensors and observations in one call.");
+ABSL_FLAG(uint64_t, max_call_operations, kDefaults.max_call_operations, "Operations in one Run.");
+ABSL_FLAG(uint64_t, max_rank, kDefaults.max_rank, "A tensor's dimensions.");
+ABSL_FLAG(Bytes, max_name_bytes, {kDefaults.max_name_bytes}, "The length of a name or a label.");
+ABSL_FLAG(uint64_t, max_history_len, kDefaults.max_history_len, "A session's history_len.");
+ABSL_FLAG(uint64_t, max_slots, kDefaults.max_slots, "Scaling slots in one session.");
+ABSL_FLAG(uint64_t, max_sessions, kDefaults.max_sessions, "Live sessions.");
+ABSL_FLAG(Bytes, max_session_bytes, {kDefaults.max_session_bytes},
+          "Device memory that one session keeps between calls.");
+ABSL_FLAG(uint64_t, max_session_objects, kDefaults.max_session_objects,
+          "Layers and buffers in one session.");
+ABSL_FLAG(Bytes, max_queued_bytes, {kDefaults.max_queued_bytes},
+          "Request bytes that wait for, or run on, one device.");
+ABSL_FLAG(Bytes, max_device_bytes, {kDefaults.max_device_bytes},
+          "Memory to take on each device; 0 for 90% of a GPU's, or half of the machine's.");
+ABSL_FLAG(Bytes, max_pinned_bytes, {kDefaults.max_pinned_bytes},
+          "Pinned host memory for each GPU's inputs and results.");
+ABSL_FLAG(absl::Duration, default_lease, kDefaults.default_lease,
+          "How long a session outlives its last use, unless it asks otherwise.");
+ABSL_FLAG(absl::Duration, max_lease, kDefaults.max_lease, "The longest lease to grant.");
+
+namespace fp8d {
+
+absl::StatusOr<CommandLine> ParseCommandLine(int argc, char** argv) {
+  absl::SetProgramUsageMessage("serves FP8 casts, delayed scaling and linear layers over gRPC.");
+  absl::FlagsUsageConfig usage;
+  usage.contains_help_flags = [](std::string_view file) {
+    return file.ends_with("server/flags.cc");
+  };
+  usage.version_string = [] { return "fp8d " FP8D_VERSION "\n"; };
+  absl::SetFlagsUsageConfig(usage);
+  if (const std::vector<char*> rest = absl::ParseCommandLine(argc, argv); rest.size() > 1) {
+    return Invalid("unexpected argument ", Quote(rest[1]), "; see --help");
+  }
+  using absl::GetFlag;
+  if (GetFlag(FLAGS_listen).empty()) return Invalid("--listen is empty");
+  if (std::min(GetFlag(FLAGS_default_lease), GetFlag(FLAGS_max_lease)) <= absl::ZeroDuration()) {
+    return Invalid("--default_lease and --max_lease must be above 0");
+  }
+  const Limits limits{.max_message_bytes = GetFlag(FLAGS_max_message_bytes).value,
+                      .max_call_tensors = GetFlag(FLAGS_max_call_tensors),
+                      .max_call_operations = GetFlag(FLAGS_max_call_operations),
+                      .max_rank = GetFlag(FLAGS_max_rank),
+                      .max_name_bytes = GetFlag(FLAGS_max_name_bytes).value,
+                      .max_history_len = GetFlag(FLAGS_max_history_len),
+                      .max_slots = GetFlag(FLAGS_max_slots),
+                      .max_sessions = GetFlag(FLAGS_max_sessions),
+                      .max_session_bytes = GetFlag(FLAGS_max_session_bytes).value,
+                      .max_session_objects = GetFlag(FLAGS_max_session_objects),
+                      .max_queued_bytes = GetFlag(FLAGS_max_queued_bytes).value,
+                      .max_device_bytes = GetFlag(FLAGS_max_device_bytes).value,
+                      .max_pinned_bytes = GetFlag(FLAGS_max_pinned_bytes).value,
+                      .default_lease = GetFlag(FLAGS_default_lease),
+                      .max_lease = GetFlag(FLAGS_max_lease)};
+  return CommandLine{.server = {.listen = GetFlag(FLAGS_listen),
+                                .metrics_listen = GetFlag(FLAGS_metrics_listen),
+                                .device = GetFlag(FLAGS_device),
+                                .cpu_threads = GetFlag(FLAGS_cpu_threads),
+                                .limits = limits},
+                     .shutdown_grace = GetFlag(FLAGS_shutdown_grace)};
+}
+
+}  // namespace fp8d

@@ -1,0 +1,57 @@
+#include <semaphore.h>
+
+#include <csignal>
+#include <iostream>
+
+#include "absl/log/globals.h"
+#include "absl/log/initialize.h"
+#include "absl/log/log.h"
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_join.h"
+#include "server/flags.h"
+#include "server/server.h"
+
+namespace fp8d {
+namespace {
+
+// Posted to stop the server. The BLAS starts threads before main(), so any thread may get a signal.
+sem_t stop;
+
+// Returns when the server has stopped: cleanly on a signal, or with its device's error.
+absl::Status Serve(int argc, char** argv) {
+  absl::SetStderrThreshold(absl::LogSeverity::kInfo);
+  ABSL_ASSIGN_OR_RETURN(CommandLine command_line, ParseCommandLine(argc, argv));
+  absl::InitializeLog();
+
+  sem_init(&stop, 0, 0);
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { sem_post(&stop); });
+  std::signal(SIGPIPE, SIG_IGN);
+  absl::Status failure;
+  command_line.server.on_device_failure = [&failure](const absl::Status& status) {
+    failure = status;
+    sem_post(&stop);
+  };
+
+  ABSL_ASSIGN_OR_RETURN(auto server, Server::Start(command_line.server));
+  // Scripts read this line to learn the ports.
+  std::cout << "fp8d ready: listen=" << absl::StrJoin(server->addresses(), ",")
+            << " metrics=" << server->metrics_address() << " device=" << server->DescribeDevices()
+            << '\n'
+            << std::flush;
+
+  while (sem_wait(&stop) != 0) {
+  }
+  LOG(INFO) << "stopping";
+  server->Shutdown(command_line.shutdown_grace);
+  server.reset();
+  return failure;
+}
+
+}  // namespace
+}  // namespace fp8d
+
+int main(int argc, char** argv) {
+  const absl::Status status = fp8d::Serve(argc, argv);
+  if (!status.ok()) std::cerr << "fp8d: " << status.message() << '\n';
+  return status.ok() ? 0 : 1;
+}

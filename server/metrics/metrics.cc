@@ -1,0 +1,155 @@
+#include "server/metrics/metrics.h"
+
+#include <prometheus/counter.h>
+#include <prometheus/exposer.h>
+#include <prometheus/gauge.h>
+#include <prometheus/histogram.h>
+#include <prometheus/registry.h>
+
+#include <array>
+#include <exception>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+
+namespace fp8d {
+namespace {
+
+using prometheus::Counter;
+using prometheus::Family;
+using prometheus::Gauge;
+using prometheus::Histogram;
+
+// 2 us to 10 s, in steps of about 1.6.
+const Histogram::BucketBoundaries& Buckets() {
+  static const Histogram::BucketBoundaries buckets = {
+      2e-6,   3e-6, 5e-6, 7e-6, 1e-5, 1.5e-5, 2e-5,   3e-5, 5e-5, 7e-5, 1e-4,
+      1.5e-4, 2e-4, 3e-4, 5e-4, 7e-4, 1e-3,   1.5e-3, 2e-3, 3e-3, 5e-3, 1e-2,
+      2e-2,   5e-2, 0.1,  0.2,  0.5,  1,      2,      5,    10};
+  return buckets;
+}
+
+}  // namespace
+
+class Metrics::Impl final : public prometheus::Collectable {
+  // First, since the members below register with it.
+  prometheus::Registry registry_;
+
+  template <typename Kind>
+  Family<Kind>& Add(const char* name, const char* help) {
+    return prometheus::detail::Builder<Kind>().Name(name).Help(help).Register(registry_);
+  }
+
+ public:
+  Impl(std::string_view version, const std::vector<std::string>& devices) {
+    Add<Gauge>("fp8d_build_info", "1, labelled with the server's version.")
+        .Add({{"version", std::string(version)}})
+        .Set(1);
+    auto& kernel_family = Add<Histogram>("fp8d_kernel_duration_seconds",
+                                         "Time of each kernel launch, by the device's clock.");
+    for (const std::string& device : devices) {
+      auto& histograms = kernels.emplace_back();
+      for (const std::string_view kernel : kKernelNames) {
+        histograms.push_back(
+            &kernel_family.Add({{"kernel", std::string(kernel)}, {"device", device}}, Buckets()));
+      }
+    }
+    auto& stage_family = Add<Histogram>("fp8d_call_stage_duration_seconds",
+                                        "Time in each stage of the calls that ran on a device.");
+    for (const char* stage : {"queue", "copy_in", "compute", "copy_out"}) {
+      stages.push_back(&stage_family.Add({{"stage", stage}}, Buckets()));
+    }
+  }
+
+  std::vector<prometheus::MetricFamily> Collect() const override {
+    const Gauges now = gauges();
+    sessions.Set(static_cast<double>(now.sessions));
+    for (const DeviceStatus& device : now.devices) {
+      queued.Add({{"device", device.name}}).Set(static_cast<double>(device.queued_bytes));
+      for (const auto& [kind, use] :
+           {std::pair("device", device.memory), {"pinned", device.pinned}}) {
+        for (const auto& [state, bytes] :
+             {std::pair("used", use.used), {"cached", use.cached}, {"limit", use.limit}}) {
+          memory.Add({{"device", device.name}, {"kind", kind}, {"state", state}})
+              .Set(static_cast<double>(bytes));
+        }
+      }
+    }
+    return registry_.Collect();
+  }
+
+  std::vector<std::vector<Histogram*>> kernels;
+  std::vector<Histogram*> stages;
+  Family<Counter>& calls = Add<Counter>("fp8d_calls_total", "Calls, by method and gRPC status.");
+  Family<Histogram>& call_seconds =
+      Add<Histogram>("fp8d_call_duration_seconds", "Time from a parsed request to its response.");
+  Family<Counter>& bytes = Add<Counter>("fp8d_transferred_bytes_total",
+                                        "Inline tensor bytes of the calls that succeeded.");
+  Counter& bytes_in = bytes.Add({{"direction", "in"}});
+  Counter& bytes_out = bytes.Add({{"direction", "out"}});
+  Counter& nonfinite =
+      Add<Counter>("fp8d_nonfinite_elements_total", "NaNs and infinities in inputs.").Add({});
+  Counter& clipped =
+      Add<Counter>("fp8d_clipped_elements_total", "Elements that a cast saturated.").Add({});
+  Counter& expired =
+      Add<Counter>("fp8d_expired_sessions_total", "Sessions whose lease ran out.").Add({});
+  Gauge& sessions = Add<Gauge>("fp8d_sessions", "Live sessions.").Add({});
+  Family<Gauge>& memory = Add<Gauge>("fp8d_memory_bytes", "The memory pools.");
+  Family<Gauge>& queued = Add<Gauge>("fp8d_queued_bytes", "Bytes of calls that wait or run.");
+
+  std::function<Gauges()> gauges;
+  std::unique_ptr<prometheus::Exposer> exposer;
+};
+
+Metrics::Metrics(std::string_view version, const std::vector<std::string>& devices)
+    : impl_(std::make_shared<Impl>(version, devices)) {}
+
+Metrics::~Metrics() { StopServing(); }
+
+absl::StatusOr<std::string> Metrics::Serve(const std::string& address,
+                                           std::function<Gauges()> gauges) {
+  impl_->gauges = std::move(gauges);
+  try {
+    impl_->exposer = std::make_unique<prometheus::Exposer>(address);
+  } catch (const std::exception&) {
+    return absl::UnavailableError(absl::StrCat("cannot serve metrics on ", address,
+                                               ": the port is taken, or the address is not this ",
+                                               "machine's; set another with --metrics_listen"));
+  }
+  impl_->exposer->RegisterCollectable(impl_);
+  return absl::StrCat(address.substr(0, address.rfind(':')), ":",
+                      impl_->exposer->GetListeningPorts().front());
+}
+
+void Metrics::StopServing() { impl_->exposer.reset(); }
+
+void Metrics::CountCall(std::string_view method, absl::StatusCode code, double seconds) {
+  const std::string name(method);
+  impl_->calls.Add({{"method", name}, {"code", absl::StatusCodeToString(code)}}).Increment();
+  impl_->call_seconds.Add({{"method", name}}, Buckets()).Observe(seconds);
+}
+
+void Metrics::CountWork(size_t device, const StageTimes& stages,
+                        const std::vector<KernelTime>& kernels) {
+  const std::array seconds = {stages.queue, stages.copy_in, stages.compute, stages.copy_out};
+  for (size_t i = 0; i < seconds.size(); ++i) impl_->stages[i]->Observe(seconds[i]);
+  for (const KernelTime& time : kernels) {
+    impl_->kernels[device][static_cast<size_t>(time.kernel)]->Observe(time.seconds);
+  }
+}
+
+void Metrics::CountBytes(uint64_t in, uint64_t out) {
+  impl_->bytes_in.Increment(static_cast<double>(in));
+  impl_->bytes_out.Increment(static_cast<double>(out));
+}
+
+void Metrics::CountElements(uint64_t nonfinite, uint64_t clipped) {
+  impl_->nonfinite.Increment(static_cast<double>(nonfinite));
+  impl_->clipped.Increment(static_cast<double>(clipped));
+}
+
+void Metrics::CountExpiredSessions(uint64_t sessions) {
+  impl_->expired.Increment(static_cast<double>(sessions));
+}
+
+}  // namespace fp8d

@@ -1,0 +1,68 @@
+#ifndef FP8D_SERVER_METRICS_METRICS_H_
+#define FP8D_SERVER_METRICS_METRICS_H_
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "kernels/timeline.h"
+
+namespace fp8d {
+
+// Seconds that a call spent in each stage.
+struct StageTimes {
+  double queue = 0;
+  double copy_in = 0;
+  double compute = 0;
+  double copy_out = 0;
+};
+
+struct MemoryUse {
+  uint64_t used = 0;
+  uint64_t cached = 0;
+  uint64_t limit = 0;
+};
+
+struct DeviceStatus {
+  std::string name;
+  std::string description;
+  MemoryUse memory;
+  MemoryUse pinned;
+  uint64_t queued_bytes = 0;
+};
+
+// What the gauges show; read at each scrape.
+struct Gauges {
+  uint64_t sessions = 0;
+  std::vector<DeviceStatus> devices;
+};
+
+// The metrics of docs/server.md. No label comes from a client. Thread-safe.
+class Metrics {
+ public:
+  Metrics(std::string_view version, const std::vector<std::string>& devices);
+  ~Metrics();
+
+  // Serves /metrics until StopServing(), and returns the address with the port that was picked.
+  absl::StatusOr<std::string> Serve(const std::string& address, std::function<Gauges()> gauges);
+  void StopServing();
+
+  void CountCall(std::string_view method, absl::StatusCode code, double seconds);
+  // `device` indexes the constructor's list.
+  void CountWork(size_t device, const StageTimes& stages, const std::vector<KernelTime>& kernels);
+  void CountBytes(uint64_t in, uint64_t out);
+  void CountElements(uint64_t nonfinite, uint64_t clipped);
+  void CountExpiredSessions(uint64_t sessions);
+
+ private:
+  class Impl;
+  std::shared_ptr<Impl> impl_;
+};
+
+}  // namespace fp8d
+
+#endif  // FP8D_SERVER_METRICS_METRICS_H_

@@ -1,0 +1,285 @@
+#include "server/rpc/decode.h"
+
+#include <tuple>
+#include <utility>
+
+#include "server/errors.h"
+#include "server/rpc/enums.h"
+
+namespace fp8d::rpc {
+namespace {
+
+BufferRange DecodeRange(const v1::BufferRange& range) {
+  return {range.buffer_id(), range.offset()};
+}
+
+Destination DecodeDestination(bool present, const v1::BufferRange& range) {
+  return present ? Destination(DecodeRange(range)) : std::nullopt;
+}
+
+absl::StatusOr<Tensor> DecodeTensor(bool present, const v1::Tensor& wire) {
+  if (!present) return Invalid("it is missing");
+  Tensor tensor{.shape = {wire.shape().begin(), wire.shape().end()},
+                .strides = {wire.strides().begin(), wire.strides().end()}};
+  ABSL_ASSIGN_OR_RETURN(tensor.dtype, kDTypes.Decode(wire.dtype()));
+  if (wire.has_buffer()) {
+    tensor.storage = DecodeRange(wire.buffer());
+  } else if (wire.has_floats()) {
+    if (tensor.dtype != DType::kFp32) {
+      return Invalid("`floats` holds fp32, but the dtype is ", Name(tensor.dtype));
+    }
+    const auto& values = wire.floats().values();
+    tensor.storage = absl::Cord(std::string_view(reinterpret_cast<const char*>(values.data()),
+                                                 values.size() * sizeof(float)));
+  } else {
+    tensor.storage = wire.data();
+  }
+  return tensor;
+}
+
+absl::StatusOr<std::optional<Tensor>> DecodeOptional(bool present, const v1::Tensor& wire,
+                                                     std::string_view field) {
+  if (!present) return std::nullopt;
+  ABSL_ASSIGN_OR_RETURN(Tensor tensor, DecodeTensor(true, wire), In(_, field));
+  return tensor;
+}
+
+absl::StatusOr<std::optional<DType>> DecodeOptional(v1::DataType dtype) {
+  if (dtype == v1::DATA_TYPE_UNSPECIFIED) return std::nullopt;
+  return kDTypes.Decode(dtype);
+}
+
+absl::StatusOr<Norm> DecodeNorm(const v1::Norm& wire) {
+  Norm norm{.residual_sum_to =
+                DecodeDestination(wire.has_residual_sum_to(), wire.residual_sum_to())};
+  if (wire.has_eps()) norm.eps = wire.eps();
+  ABSL_ASSIGN_OR_RETURN(norm.kind, kNormKinds.Decode(wire.kind()));
+  ABSL_ASSIGN_OR_RETURN(norm.weight,
+                        DecodeOptional(wire.has_weight(), wire.weight(), "the norm's weight"));
+  ABSL_ASSIGN_OR_RETURN(norm.bias, DecodeOptional(wire.has_bias(), wire.bias(), "the norm's bias"));
+  ABSL_ASSIGN_OR_RETURN(norm.residual,
+                        DecodeOptional(wire.has_residual(), wire.residual(), "the residual"));
+  return norm;
+}
+
+template <typename Message>
+absl::StatusOr<ProducerSpec> DecodeProducer(const Message& wire) {
+  if (wire.has_norm()) return DecodeNorm(wire.norm());
+  if (!wire.has_swiglu()) return ProducerSpec();
+  ABSL_ASSIGN_OR_RETURN(auto up,
+                        DecodeOptional(wire.swiglu().has_up(), wire.swiglu().up(), "SwiGLU's up"));
+  return SwiGlu{std::move(up)};
+}
+
+absl::StatusOr<QuantizeItem> DecodeItem(const v1::QuantizeItem& wire) {
+  QuantizeItem item{
+      .name = wire.name(),
+      .pow2 = wire.pow2(),
+      .statistics = wire.statistics(),
+      .data_to = DecodeDestination(wire.has_data_to(), wire.data_to()),
+      .transposed_to = DecodeDestination(wire.has_transposed_to(), wire.transposed_to())};
+  ABSL_ASSIGN_OR_RETURN(item.input, DecodeTensor(wire.has_input(), wire.input()), In(_, "input"));
+  ABSL_ASSIGN_OR_RETURN(item.format, kFormats.Decode(wire.format()));
+  ABSL_ASSIGN_OR_RETURN(item.group, kGranularities.Decode(wire.granularity()));
+  ABSL_ASSIGN_OR_RETURN(std::tie(item.row_major, item.transposed), kLayouts.Decode(wire.layout()));
+  ABSL_ASSIGN_OR_RETURN(item.producer, DecodeProducer(wire));
+  if (wire.has_delayed()) {
+    item.scaling = Delayed{wire.delayed().slot(), !wire.delayed().read_only()};
+  } else if (wire.has_scale()) {
+    ABSL_ASSIGN_OR_RETURN(item.scaling, DecodeTensor(true, wire.scale()), In(_, "scale"));
+  }
+  return item;
+}
+
+absl::StatusOr<DequantizeItem> DecodeItem(const v1::DequantizeItem& wire) {
+  DequantizeItem item{.name = wire.name(),
+                      .output_to = DecodeDestination(wire.has_output_to(), wire.output_to())};
+  ABSL_ASSIGN_OR_RETURN(item.data, DecodeTensor(wire.has_data(), wire.data()), In(_, "data"));
+  ABSL_ASSIGN_OR_RETURN(item.group, kGranularities.Decode(wire.granularity()));
+  ABSL_ASSIGN_OR_RETURN(item.scale_inv, DecodeTensor(wire.has_scale_inv(), wire.scale_inv()),
+                        In(_, "scale_inv"));
+  ABSL_ASSIGN_OR_RETURN(const std::optional<DType> dtype, DecodeOptional(wire.dtype()));
+  item.dtype = dtype.value_or(DType::kFp32);
+  return item;
+}
+
+template <typename Op, typename Request>
+absl::StatusOr<Op> DecodeItems(const Request& request) {
+  Op op;
+  op.items.reserve(request.items_size());
+  for (const auto& wire : request.items()) {
+    ABSL_ASSIGN_OR_RETURN(auto item, DecodeItem(wire),
+                          In(_, TensorLabel(wire.name(), op.items.size())));
+    op.items.push_back(std::move(item));
+  }
+  return op;
+}
+
+}  // namespace
+
+absl::Status Decoder::CountTensors(int count) {
+  tensors_ += count;
+  return CheckLimit("tensors in the call", tensors_, limits_.max_call_tensors, "max_call_tensors");
+}
+
+absl::StatusOr<op::Quantize> Decoder::Decode(const v1::QuantizeRequest& request) {
+  ABSL_RETURN_IF_ERROR(CountTensors(request.items_size()));
+  return DecodeItems<op::Quantize>(request);
+}
+
+absl::StatusOr<op::Dequantize> Decoder::Decode(const v1::DequantizeRequest& request) {
+  ABSL_RETURN_IF_ERROR(CountTensors(request.items_size()));
+  return DecodeItems<op::Dequantize>(request);
+}
+
+absl::StatusOr<op::ComputeScales> Decoder::Decode(const v1::ComputeScalesRequest& request) {
+  ABSL_RETURN_IF_ERROR(CountTensors(request.tensors_size()));
+  op::ComputeScales op{.pow2 = request.pow2()};
+  ABSL_ASSIGN_OR_RETURN(op.format, kFormats.Decode(request.format()));
+  op.tensors.reserve(request.tensors_size());
+  for (const v1::Tensor& wire : request.tensors()) {
+    ABSL_ASSIGN_OR_RETURN(Tensor tensor, DecodeTensor(true, wire),
+                          In(_, TensorLabel("", op.tensors.size())));
+    op.tensors.push_back(std::move(tensor));
+  }
+  return op;
+}
+
+absl::StatusOr<op::Observe> Decoder::Decode(const v1::ObserveRequest& request) {
+  ABSL_RETURN_IF_ERROR(CountTensors(request.observations_size()));
+  op::Observe op;
+  for (const v1::Observation& wire : request.observations()) {
+    Observation& observation = op.observations.emplace_back(wire.slot(), std::nullopt, wire.amax());
+    if (wire.format() == v1::FORMAT_UNSPECIFIED) continue;
+    ABSL_ASSIGN_OR_RETURN(observation.format, kFormats.Decode(wire.format()),
+                          In(_, "slot " + Quote(wire.slot())));
+  }
+  return op;
+}
+
+absl::StatusOr<op::Step> Decoder::Decode(const v1::StepRequest&) { return op::Step{}; }
+
+absl::StatusOr<op::CreateLayer> Decoder::Decode(const v1::CreateLayerRequest& request) {
+  op::CreateLayer op{.name = request.name()};
+  ABSL_ASSIGN_OR_RETURN(op.recipe, kRecipes.Decode(request.recipe()));
+  ABSL_ASSIGN_OR_RETURN(op.weight, DecodeTensor(request.has_weight(), request.weight()),
+                        In(_, "weight"));
+  ABSL_ASSIGN_OR_RETURN(op.bias, DecodeOptional(request.has_bias(), request.bias(), "bias"));
+  return op;
+}
+
+absl::StatusOr<op::SetWeights> Decoder::Decode(const v1::SetWeightsRequest& request) {
+  op::SetWeights op{.layer = request.layer()};
+  ABSL_ASSIGN_OR_RETURN(op.weight,
+                        DecodeOptional(request.has_weight(), request.weight(), "weight"));
+  ABSL_ASSIGN_OR_RETURN(op.bias, DecodeOptional(request.has_bias(), request.bias(), "bias"));
+  return op;
+}
+
+absl::StatusOr<op::DeleteLayer> Decoder::Decode(const v1::DeleteLayerRequest& request) {
+  return op::DeleteLayer{request.layer()};
+}
+
+absl::StatusOr<op::Forward> Decoder::Decode(const v1::ForwardRequest& request) {
+  op::Forward op{.layer = request.layer(),
+                 .record = !request.read_only(),
+                 .output_to = DecodeDestination(request.has_output_to(), request.output_to())};
+  ABSL_ASSIGN_OR_RETURN(op.input, DecodeTensor(request.has_input(), request.input()),
+                        In(_, "input"));
+  ABSL_ASSIGN_OR_RETURN(op.output_dtype, DecodeOptional(request.output_dtype()));
+  return op;
+}
+
+absl::StatusOr<op::CreateBuffer> Decoder::Decode(const v1::CreateBufferRequest& request) {
+  return op::CreateBuffer{request.size()};
+}
+
+absl::StatusOr<op::WriteBuffer> Decoder::Decode(const v1::WriteBufferRequest& request) {
+  return op::WriteBuffer{DecodeRange(request.to()), request.data()};
+}
+
+absl::StatusOr<op::ReadBuffer> Decoder::Decode(const v1::ReadBufferRequest& request) {
+  return op::ReadBuffer{DecodeRange(request.source()), request.size()};
+}
+
+absl::StatusOr<op::DeleteBuffer> Decoder::Decode(const v1::DeleteBufferRequest& request) {
+  return op::DeleteBuffer{request.buffer_id()};
+}
+
+absl::StatusOr<Operation> Decoder::DecodeOperation(const v1::Operation& operation,
+                                                   const v1::RunRequest& run) {
+  const auto decode = [&](const auto& request) -> absl::StatusOr<Operation> {
+    if (!request.session_id().empty() && request.session_id() != run.session_id()) {
+      return Invalid("its session_id is not the Run's");
+    }
+    if constexpr (requires { request.step(); }) {
+      if (request.step() != 0 && request.step() != run.step()) {
+        return Invalid("its step is ", request.step(), ", but the Run's is ", run.step());
+      }
+    }
+    return Decode(request);
+  };
+  switch (operation.kind_case()) {
+    case v1::Operation::kQuantize:
+      return decode(operation.quantize());
+    case v1::Operation::kDequantize:
+      return decode(operation.dequantize());
+    case v1::Operation::kComputeScales:
+      return decode(operation.compute_scales());
+    case v1::Operation::kObserve:
+      return decode(operation.observe());
+    case v1::Operation::kStep:
+      return decode(operation.step());
+    case v1::Operation::kSetWeights:
+      return decode(operation.set_weights());
+    case v1::Operation::kForward:
+      return decode(operation.forward());
+    case v1::Operation::KIND_NOT_SET:
+      break;
+  }
+  return Invalid("it is empty, or of a kind that this server does not know");
+}
+
+absl::StatusOr<std::vector<Operation>> Decoder::Decode(const v1::RunRequest& request) {
+  ABSL_RETURN_IF_ERROR(CheckLimit("operations in the call", request.operations_size(),
+                                  limits_.max_call_operations, "max_call_operations"));
+  std::vector<Operation> operations;
+  operations.reserve(request.operations_size());
+  for (const v1::Operation& wire : request.operations()) {
+    ABSL_ASSIGN_OR_RETURN(Operation operation, DecodeOperation(wire, request),
+                          In(_, absl::StrCat("operation ", operations.size())));
+    operations.push_back(std::move(operation));
+  }
+  return operations;
+}
+
+absl::StatusOr<ScalingOptions> Decode(const v1::ScalingOptions& options) {
+  ScalingOptions plain{.margin = options.margin()};
+  if (options.has_history_len()) plain.history_len = options.history_len();
+  if (options.has_initial_scale()) plain.initial_scale = options.initial_scale();
+  ABSL_ASSIGN_OR_RETURN(plain.algorithm, kAlgorithms.Decode(options.algorithm()));
+  return plain;
+}
+
+absl::StatusOr<Snapshot> Decode(const v1::SessionState& state, const Limits& limits) {
+  Snapshot snapshot{.format_version = state.format_version(),
+                    .step = state.step(),
+                    .last_commit_digest = state.last_commit_digest()};
+  // Another version's fields may mean anything. Validate() refuses it by name.
+  if (snapshot.format_version != Snapshot::kFormatVersion) return snapshot;
+  ABSL_RETURN_IF_ERROR(CheckLimit("slots", state.slots_size(), limits.max_slots, "max_slots"));
+  if (state.has_checksum()) snapshot.checksum = state.checksum();
+  ABSL_ASSIGN_OR_RETURN(snapshot.options, Decode(state.options()));
+  for (const v1::Slot& slot : state.slots()) {
+    ABSL_ASSIGN_OR_RETURN(const Format format, kFormats.Decode(slot.format()),
+                          In(_, "slot " + Quote(slot.name())));
+    snapshot.slots.push_back({.name = slot.name(),
+                              .format = format,
+                              .history = {slot.history().begin(), slot.history().end()},
+                              .open_amax = slot.open_amax(),
+                              .previous_amax = slot.previous_amax()});
+  }
+  return snapshot;
+}
+
+}  // namespace fp8d::rpc

@@ -1,0 +1,50 @@
+// Turns requests into the engine's plain types. This checks what only the wire form can get wrong:
+// unknown enum values, missing messages, and counts that would take memory to copy.
+
+#ifndef FP8D_SERVER_RPC_DECODE_H_
+#define FP8D_SERVER_RPC_DECODE_H_
+
+#include "absl/status/statusor.h"
+#include "fp8d/v1/buffer.pb.h"
+#include "fp8d/v1/run.pb.h"
+#include "server/engine/operations.h"
+#include "server/limits.h"
+#include "server/session/snapshot.h"
+
+namespace fp8d::rpc {
+
+// Decodes one call's operations.
+class Decoder {
+ public:
+  explicit Decoder(const Limits& limits) : limits_(limits) {}
+
+  absl::StatusOr<op::Quantize> Decode(const v1::QuantizeRequest& request);
+  absl::StatusOr<op::Dequantize> Decode(const v1::DequantizeRequest& request);
+  absl::StatusOr<op::ComputeScales> Decode(const v1::ComputeScalesRequest& request);
+  absl::StatusOr<op::Observe> Decode(const v1::ObserveRequest& request);
+  absl::StatusOr<op::Step> Decode(const v1::StepRequest& request);
+  absl::StatusOr<op::CreateLayer> Decode(const v1::CreateLayerRequest& request);
+  absl::StatusOr<op::SetWeights> Decode(const v1::SetWeightsRequest& request);
+  absl::StatusOr<op::DeleteLayer> Decode(const v1::DeleteLayerRequest& request);
+  absl::StatusOr<op::Forward> Decode(const v1::ForwardRequest& request);
+  absl::StatusOr<op::CreateBuffer> Decode(const v1::CreateBufferRequest& request);
+  absl::StatusOr<op::WriteBuffer> Decode(const v1::WriteBufferRequest& request);
+  absl::StatusOr<op::ReadBuffer> Decode(const v1::ReadBufferRequest& request);
+  absl::StatusOr<op::DeleteBuffer> Decode(const v1::DeleteBufferRequest& request);
+  absl::StatusOr<std::vector<Operation>> Decode(const v1::RunRequest& request);
+
+ private:
+  absl::Status CountTensors(int count);
+  absl::StatusOr<Operation> DecodeOperation(const v1::Operation& operation,
+                                            const v1::RunRequest& run);
+
+  const Limits& limits_;
+  uint64_t tensors_ = 0;
+};
+
+absl::StatusOr<ScalingOptions> Decode(const v1::ScalingOptions& options);
+absl::StatusOr<Snapshot> Decode(const v1::SessionState& state, const Limits& limits);
+
+}  // namespace fp8d::rpc
+
+#endif  // FP8D_SERVER_RPC_DECODE_H_

@@ -1,0 +1,224 @@
+#include "server/rpc/encode.h"
+
+#include "server/rpc/enums.h"
+
+namespace fp8d::rpc {
+namespace {
+
+void EncodeTensor(const Tensor& tensor, v1::Tensor* wire) {
+  wire->set_dtype(kDTypes.Encode(tensor.dtype));
+  wire->mutable_shape()->Assign(tensor.shape.begin(), tensor.shape.end());
+  if (const auto* range = std::get_if<BufferRange>(&tensor.storage)) {
+    wire->mutable_buffer()->set_buffer_id(range->id);
+    wire->mutable_buffer()->set_offset(range->offset);
+  } else {
+    wire->set_data(std::get<absl::Cord>(tensor.storage));
+  }
+}
+
+template <typename Message>
+void EncodeCounts(const Counts& counts, Message& wire) {
+  wire.set_nonfinite(counts.nonfinite);
+  wire.set_clipped(counts.clipped);
+}
+
+void EncodeScales(const TensorScale& scale, v1::QuantizedTensor& wire) {
+  v1::TensorScale& to = *wire.mutable_tensor_scale();
+  to.set_scale(scale.scale);
+  to.set_scale_inv(scale.scale_inv);
+  to.set_amax(scale.amax);
+}
+
+void EncodeScales(const GroupScales& scales, v1::QuantizedTensor& wire) {
+  v1::GroupScales& to = *wire.mutable_group_scales();
+  if (scales.scale) EncodeTensor(*scales.scale, to.mutable_scale());
+  if (scales.scale_inv) EncodeTensor(*scales.scale_inv, to.mutable_scale_inv());
+  if (scales.amax) EncodeTensor(*scales.amax, to.mutable_amax());
+  if (scales.e8m0) EncodeTensor(*scales.e8m0, to.mutable_e8m0());
+}
+
+void EncodeLayer(const LayerInfo& layer, v1::Layer* wire) {
+  wire->set_name(layer.name);
+  wire->set_recipe(kRecipes.Encode(layer.recipe));
+  wire->set_in_features(layer.in_features);
+  wire->set_out_features(layer.out_features);
+  wire->set_has_bias(layer.has_bias);
+  wire->set_weight_version(layer.weight_version);
+}
+
+void EncodeOptions(const ScalingOptions& options, v1::ScalingOptions* wire) {
+  wire->set_history_len(options.history_len);
+  wire->set_margin(options.margin);
+  wire->set_algorithm(kAlgorithms.Encode(options.algorithm));
+  if (options.initial_scale) wire->set_initial_scale(*options.initial_scale);
+}
+
+void EncodeSlot(const SlotSnapshot& slot, v1::Slot* wire) {
+  wire->set_name(slot.name);
+  wire->set_format(kFormats.Encode(slot.format));
+  wire->mutable_history()->Assign(slot.history.begin(), slot.history.end());
+  wire->set_open_amax(slot.open_amax);
+  wire->set_previous_amax(slot.previous_amax);
+  if (slot.scale) wire->set_scale(*slot.scale);
+}
+
+void EncodeResult(v1::Operation::KindCase kind, const Result& result, v1::OperationResult& wire) {
+  switch (kind) {
+    case v1::Operation::kQuantize:
+      return Encode(result, *wire.mutable_quantize());
+    case v1::Operation::kDequantize:
+      return Encode(result, *wire.mutable_dequantize());
+    case v1::Operation::kComputeScales:
+      return Encode(result, *wire.mutable_compute_scales());
+    case v1::Operation::kObserve:
+      return Encode(result, *wire.mutable_observe());
+    case v1::Operation::kStep:
+      return Encode(result, *wire.mutable_step());
+    case v1::Operation::kSetWeights:
+      return Encode(result, *wire.mutable_set_weights());
+    case v1::Operation::kForward:
+      return Encode(result, *wire.mutable_forward());
+    case v1::Operation::KIND_NOT_SET:
+      return;
+  }
+}
+
+void EncodeTiming(const Outcome& outcome, v1::Timing& timing) {
+  timing.set_queue_seconds(outcome.stages.queue);
+  timing.set_copy_in_seconds(outcome.stages.copy_in);
+  timing.set_compute_seconds(outcome.stages.compute);
+  timing.set_copy_out_seconds(outcome.stages.copy_out);
+  timing.set_host_seconds(outcome.host_seconds);
+  for (const KernelTime& kernel : outcome.kernels) {
+    v1::KernelTiming& wire = *timing.add_kernels();
+    wire.set_kernel(Name(kernel.kernel));
+    wire.set_start_seconds(kernel.start);
+    wire.set_seconds(kernel.seconds);
+  }
+}
+
+}  // namespace
+
+void Encode(const Result& result, v1::QuantizeResponse& response) {
+  for (const QuantizedTensor& tensor : std::get<op::Quantize::Result>(result)) {
+    v1::QuantizedTensor& wire = *response.add_tensors();
+    wire.set_name(tensor.name);
+    if (tensor.data) EncodeTensor(*tensor.data, wire.mutable_data());
+    if (tensor.transposed) EncodeTensor(*tensor.transposed, wire.mutable_transposed());
+    if (tensor.residual_sum) EncodeTensor(*tensor.residual_sum, wire.mutable_residual_sum());
+    std::visit([&](const auto& scales) { EncodeScales(scales, wire); }, tensor.scales);
+    EncodeCounts(tensor.counts, wire);
+    if (tensor.statistics) {
+      v1::Statistics& statistics = *wire.mutable_statistics();
+      statistics.set_flushed_share(tensor.statistics->flushed_share);
+      statistics.set_clipped_share(tensor.statistics->clipped_share);
+      statistics.set_sqnr_db(tensor.statistics->sqnr_db);
+    }
+  }
+}
+
+void Encode(const Result& result, v1::DequantizeResponse& response) {
+  for (const Tensor& tensor : std::get<op::Dequantize::Result>(result)) {
+    EncodeTensor(tensor, response.add_tensors());
+  }
+}
+
+void Encode(const Result& result, v1::ComputeScalesResponse& response) {
+  const auto& [scales, nonfinite] = std::get<op::ComputeScales::Result>(result);
+  for (const TensorScale& scale : scales) {
+    response.add_amax(scale.amax);
+    response.add_scale(scale.scale);
+    response.add_scale_inv(scale.scale_inv);
+  }
+  response.mutable_nonfinite()->Assign(nonfinite.begin(), nonfinite.end());
+}
+
+void Encode(const Result& result, v1::ObserveResponse& response) {
+  response.set_nonfinite(std::get<op::Observe::Result>(result).nonfinite);
+}
+
+void Encode(const Result& result, v1::StepResponse& response) {
+  response.set_step(std::get<op::Step::Result>(result).step);
+}
+
+void Encode(const Result& result, v1::CreateLayerResponse& response) {
+  EncodeLayer(std::get<op::CreateLayer::Result>(result), response.mutable_layer());
+}
+
+void Encode(const Result& result, v1::SetWeightsResponse& response) {
+  EncodeLayer(std::get<op::SetWeights::Result>(result), response.mutable_layer());
+}
+
+void Encode(const Result& result, v1::ForwardResponse& response) {
+  const auto& forward = std::get<op::Forward::Result>(result);
+  EncodeTensor(forward.output, response.mutable_output());
+  EncodeCounts(forward.counts, response);
+}
+
+void Encode(const Result& result, v1::CreateBufferResponse& response) {
+  response.set_buffer_id(std::get<op::CreateBuffer::Result>(result));
+}
+
+void Encode(const Result& result, v1::ReadBufferResponse& response) {
+  response.set_data(std::get<op::ReadBuffer::Result>(result));
+}
+
+void Encode(const v1::RunRequest& request, const Outcome& outcome, v1::RunResponse& response) {
+  for (int i = 0; i < request.operations_size(); ++i) {
+    EncodeResult(request.operations(i).kind_case(), outcome.results[i], *response.add_results());
+  }
+  if (request.report_timing()) EncodeTiming(outcome, *response.mutable_timing());
+}
+
+void Encode(const SessionSummary& summary, v1::Session& session) {
+  session.set_id(summary.id);
+  session.set_label(summary.label);
+  EncodeOptions(summary.options, session.mutable_options());
+  session.set_step(summary.step);
+  session.set_lease_seconds(absl::ToDoubleSeconds(summary.lease));
+  session.set_expires_in_seconds(absl::ToDoubleSeconds(summary.expires_in));
+  session.set_device(summary.device);
+  session.set_slot_count(summary.slot_count);
+  session.set_layer_count(summary.layer_count);
+  session.set_memory_bytes(summary.memory_bytes);
+}
+
+void Encode(const SessionDetail& detail, v1::GetSessionResponse& response) {
+  Encode(detail.summary, *response.mutable_session());
+  for (const SlotSnapshot& slot : detail.slots) EncodeSlot(slot, response.add_slots());
+  for (const LayerInfo& layer : detail.layers) EncodeLayer(layer, response.add_layers());
+}
+
+void Encode(const Snapshot& snapshot, v1::SessionState& state) {
+  state.set_format_version(snapshot.format_version);
+  if (snapshot.checksum) state.set_checksum(*snapshot.checksum);
+  EncodeOptions(snapshot.options, state.mutable_options());
+  state.set_step(snapshot.step);
+  state.set_last_commit_digest(snapshot.last_commit_digest);
+  for (const SlotSnapshot& slot : snapshot.slots) EncodeSlot(slot, state.add_slots());
+}
+
+void Encode(const Gauges& gauges, const Limits& limits, v1::GetServerInfoResponse& response) {
+  response.set_session_count(gauges.sessions);
+  for (const DeviceStatus& status : gauges.devices) {
+    v1::Device& device = *response.add_devices();
+    device.set_name(status.name);
+    device.set_description(status.description);
+    device.set_memory_limit_bytes(status.memory.limit);
+    device.set_memory_used_bytes(status.memory.used);
+  }
+  v1::Limits& wire = *response.mutable_limits();
+  wire.set_max_message_bytes(limits.max_message_bytes);
+  wire.set_max_call_tensors(limits.max_call_tensors);
+  wire.set_max_call_operations(limits.max_call_operations);
+  wire.set_max_rank(limits.max_rank);
+  wire.set_max_name_bytes(limits.max_name_bytes);
+  wire.set_max_history_len(limits.max_history_len);
+  wire.set_max_slots(limits.max_slots);
+  wire.set_max_sessions(limits.max_sessions);
+  wire.set_max_session_bytes(limits.max_session_bytes);
+  wire.set_max_queued_bytes(limits.max_queued_bytes);
+  wire.set_max_lease_seconds(absl::ToDoubleSeconds(limits.max_lease));
+}
+
+}  // namespace fp8d::rpc

@@ -1,0 +1,107 @@
+// The proto's enums beside the engine's. Encoding takes the last entry for a value, so each table
+// lists UNSPECIFIED's meaning first.
+
+#ifndef FP8D_SERVER_RPC_ENUMS_H_
+#define FP8D_SERVER_RPC_ENUMS_H_
+
+#include <array>
+#include <ranges>
+#include <string_view>
+#include <utility>
+
+#include "absl/status/statusor.h"
+#include "fp8d/v1/run.pb.h"
+#include "server/engine/operations.h"
+#include "server/errors.h"
+#include "server/session/snapshot.h"
+
+namespace fp8d::rpc {
+
+template <typename Wire, typename Plain, size_t kSize>
+struct EnumTable {
+  std::string_view name;
+  std::array<std::pair<Wire, Plain>, kSize> entries;
+
+  absl::StatusOr<Plain> Decode(Wire value) const {
+    for (const auto& [wire, plain] : entries) {
+      if (wire == value) return plain;
+    }
+    if (value == 0) return Invalid("the ", name, " is unspecified");
+    return Invalid("unknown ", name, " ", static_cast<int>(value));
+  }
+
+  Wire Encode(Plain value) const {
+    for (const auto& [wire, plain] : entries | std::views::reverse) {
+      if (plain == value) return wire;
+    }
+    return {};
+  }
+};
+
+template <typename Wire, typename Plain, size_t kSize>
+constexpr EnumTable<Wire, Plain, kSize> Table(std::string_view name,
+                                              const std::pair<Wire, Plain> (&entries)[kSize]) {
+  return {name, std::to_array(entries)};
+}
+
+inline constexpr auto kDTypes =
+    Table<v1::DataType, DType>("dtype", {
+                                            {v1::DATA_TYPE_FP32, DType::kFp32},
+                                            {v1::DATA_TYPE_BF16, DType::kBf16},
+                                            {v1::DATA_TYPE_FP16, DType::kFp16},
+                                            {v1::DATA_TYPE_E4M3, DType::kE4M3},
+                                            {v1::DATA_TYPE_E5M2, DType::kE5M2},
+                                            {v1::DATA_TYPE_E8M0, DType::kE8M0},
+                                        });
+
+inline constexpr auto kFormats =
+    Table<v1::Format, Format>("format", {
+                                            {v1::FORMAT_UNSPECIFIED, Format::kE4M3},
+                                            {v1::FORMAT_E4M3, Format::kE4M3},
+                                            {v1::FORMAT_E5M2, Format::kE5M2},
+                                        });
+
+inline constexpr auto kGranularities =
+    Table<v1::Granularity, Group>("granularity", {
+                                                     {v1::GRANULARITY_UNSPECIFIED, kTensorGroup},
+                                                     {v1::GRANULARITY_TENSOR, kTensorGroup},
+                                                     {v1::GRANULARITY_ROW, kRowGroup},
+                                                     {v1::GRANULARITY_COLUMN, kColumnGroup},
+                                                     {v1::GRANULARITY_BLOCK_1X128, k1x128Group},
+                                                     {v1::GRANULARITY_BLOCK_128X1, k128x1Group},
+                                                     {v1::GRANULARITY_BLOCK_128X128, k128x128Group},
+                                                     {v1::GRANULARITY_MX, kMxGroup},
+                                                 });
+
+// Whether a layout has the row-major payload, and the transposed one.
+inline constexpr auto kLayouts =
+    Table<v1::Layout, std::pair<bool, bool>>("layout", {
+                                                           {v1::LAYOUT_UNSPECIFIED, {true, false}},
+                                                           {v1::LAYOUT_ROW_MAJOR, {true, false}},
+                                                           {v1::LAYOUT_TRANSPOSED, {false, true}},
+                                                           {v1::LAYOUT_BOTH, {true, true}},
+                                                       });
+
+inline constexpr auto kNormKinds =
+    Table<v1::NormKind, Producer>("norm kind", {
+                                                   {v1::NORM_KIND_LAYER, Producer::kLayerNorm},
+                                                   {v1::NORM_KIND_RMS, Producer::kRmsNorm},
+                                               });
+
+inline constexpr auto kAlgorithms = Table<v1::AmaxAlgorithm, AmaxAlgorithm>(
+    "algorithm", {
+                     {v1::AMAX_ALGORITHM_UNSPECIFIED, AmaxAlgorithm::kMax},
+                     {v1::AMAX_ALGORITHM_MAX, AmaxAlgorithm::kMax},
+                     {v1::AMAX_ALGORITHM_MOST_RECENT, AmaxAlgorithm::kMostRecent},
+                 });
+
+inline constexpr auto kRecipes =
+    Table<v1::Recipe, Recipe>("recipe", {
+                                            {v1::RECIPE_UNSPECIFIED, Recipe::kDelayed},
+                                            {v1::RECIPE_DELAYED, Recipe::kDelayed},
+                                            {v1::RECIPE_TENSORWISE, Recipe::kTensorwise},
+                                        });
+
+}  // namespace fp8d::rpc
+
+#endif  // FP8D_SERVER_RPC_ENUMS_H_

@@ -1,0 +1,21 @@
+#ifndef FP8D_SERVER_RPC_SERVICE_H_
+#define FP8D_SERVER_RPC_SERVICE_H_
+
+#include <memory>
+
+#include "server/engine/engine.h"
+#include "server/metrics/metrics.h"
+
+namespace grpc {
+class Service;
+}
+
+namespace fp8d::rpc {
+
+// fp8d.v1.Fp8Service on gRPC's callback API: no gRPC thread waits for a device. `engine` and
+// `metrics` outlive it.
+std::shared_ptr<grpc::Service> NewService(Engine& engine, Metrics& metrics);
+
+}  // namespace fp8d::rpc
+
+#endif  // FP8D_SERVER_RPC_SERVICE_H_

@@ -1,0 +1,140 @@
+#include "server/server.h"
+
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/security/server_credentials.h>
+#include <grpcpp/server.h>
+#include <grpcpp/server_builder.h>
+
+#include <climits>
+#include <mutex>
+#include <utility>
+
+#include "absl/strings/str_join.h"
+#include "server/engine/engine.h"
+#include "server/errors.h"
+#include "server/listen_address.h"
+#include "server/rpc/service.h"
+
+namespace fp8d {
+namespace {
+
+constexpr char kServiceName[] = "fp8d.v1.Fp8Service";
+
+class RunningServer final : public Server {
+ public:
+  ~RunningServer() override { Stop(absl::ZeroDuration()); }
+
+  absl::Status Start(ServerOptions options) {
+    options_ = std::move(options);
+    if (options_.limits.max_message_bytes > INT_MAX) {
+      return Invalid("--max_message_bytes must be under 2GiB, which is protobuf's limit");
+    }
+    for (const std::string& address : options_.listen) {
+      ABSL_RETURN_IF_ERROR(In(CheckListenAddress(address), "--listen"));
+    }
+    if (!options_.metrics_listen.empty()) {
+      ABSL_RETURN_IF_ERROR(In(CheckTcpAddress(options_.metrics_listen), "--metrics_listen"));
+    }
+    ABSL_RETURN_IF_ERROR(StartEngine());
+    if (!options_.metrics_listen.empty()) {
+      ABSL_ASSIGN_OR_RETURN(metrics_address_, metrics_->Serve(options_.metrics_listen, [this] {
+        return engine_->gauges();
+      }));
+    }
+    return StartGrpc();
+  }
+
+  void Shutdown(absl::Duration grace) override { Stop(grace); }
+
+  std::shared_ptr<grpc::Channel> InProcessChannel() override {
+    grpc::ChannelArguments arguments;
+    arguments.SetMaxReceiveMessageSize(-1);
+    return grpc_->InProcessChannel(arguments);
+  }
+
+  const std::vector<std::string>& addresses() const override { return addresses_; }
+  const std::string& metrics_address() const override { return metrics_address_; }
+
+  std::string DescribeDevices() const override {
+    return absl::StrJoin(engine_->gauges().devices, ", ", [](std::string* out, const auto& device) {
+      absl::StrAppend(out, device.name, " (", device.description, ")");
+    });
+  }
+
+ private:
+  absl::Status StartEngine() {
+    ABSL_ASSIGN_OR_RETURN(const auto backends, OpenBackends(options_.device, options_.cpu_threads));
+    std::vector<std::unique_ptr<Device>> devices;
+    std::vector<std::string> names;
+    for (const auto& backend : backends) {
+      names.push_back(backend->name());
+      ABSL_ASSIGN_OR_RETURN(devices.emplace_back(), Device::Create(backend, options_.limits),
+                            In(_, backend->name()));
+    }
+    metrics_ = std::make_unique<Metrics>(FP8D_VERSION, names);
+    engine_ = std::make_unique<Engine>(std::move(devices), options_.limits, *metrics_,
+                                       [this](const absl::Status& failure) {
+                                         grpc_->GetHealthCheckService()->Shutdown();
+                                         if (options_.on_device_failure)
+                                           options_.on_device_failure(failure);
+                                       });
+    return absl::OkStatus();
+  }
+
+  absl::Status StartGrpc() {
+    grpc::EnableDefaultHealthCheckService(true);
+    grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+    service_ = rpc::NewService(*engine_, *metrics_);
+    grpc::ServerBuilder builder;
+    builder.RegisterService(service_.get());
+    builder.SetMaxReceiveMessageSize(static_cast<int>(options_.limits.max_message_bytes));
+    // Two servers on one port would each get some of a session's calls.
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    addresses_ = options_.listen;
+    std::vector<int> ports(addresses_.size());
+    for (size_t i = 0; i < ports.size(); ++i) {
+      builder.AddListeningPort(addresses_[i], grpc::InsecureServerCredentials(), &ports[i]);
+    }
+    grpc_ = builder.BuildAndStart();
+    if (grpc_ == nullptr) {
+      return absl::UnavailableError(absl::StrCat(
+          "cannot listen on ", absl::StrJoin(addresses_, ","), ": a port is taken, or an address ",
+          "is not this machine's; set another with --listen"));
+    }
+    for (size_t i = 0; i < ports.size(); ++i) addresses_[i] = WithPort(addresses_[i], ports[i]);
+    grpc_->GetHealthCheckService()->SetServingStatus(kServiceName, true);
+    return absl::OkStatus();
+  }
+
+  void Stop(absl::Duration grace) {
+    std::call_once(stopped_, [&] {
+      if (grpc_ != nullptr) {
+        grpc_->GetHealthCheckService()->Shutdown();
+        grpc_->Shutdown(absl::ToChronoTime(absl::Now() + grace));
+      }
+      if (metrics_ != nullptr) metrics_->StopServing();
+    });
+  }
+
+  // Each of these uses the ones above it.
+  ServerOptions options_;
+  std::unique_ptr<Metrics> metrics_;
+  std::unique_ptr<Engine> engine_;
+  std::shared_ptr<grpc::Service> service_;
+  std::unique_ptr<grpc::Server> grpc_;
+
+  std::vector<std::string> addresses_;
+  std::string metrics_address_;
+  std::once_flag stopped_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
+  auto server = std::make_unique<RunningServer>();
+  ABSL_RETURN_IF_ERROR(server->Start(std::move(options)));
+  return server;
+}
+
+}  // namespace fp8d

@@ -1,0 +1,22 @@
+#ifndef FP8D_SERVER_SESSION_RANDOM_ID_H_
+#define FP8D_SERVER_SESSION_RANDOM_ID_H_
+
+#include <unistd.h>
+
+#include <string>
+
+#include "absl/log/check.h"
+#include "absl/strings/escaping.h"
+
+namespace fp8d {
+
+// 128 bits from the kernel's generator, in hex. Knowing an id is what grants access.
+inline std::string RandomId() {
+  char bytes[16];
+  PCHECK(getentropy(bytes, sizeof bytes) == 0);
+  return absl::BytesToHexString({bytes, sizeof bytes});
+}
+
+}  // namespace fp8d
+
+#endif  // FP8D_SERVER_SESSION_RANDOM_ID_H_

@@ -1,0 +1,66 @@
+#ifndef FP8D_SERVER_SESSION_SCALING_STATE_H_
+#define FP8D_SERVER_SESSION_SCALING_STATE_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/node_hash_map.h"
+#include "kernels/types.h"
+#include "server/session/snapshot.h"
+
+namespace fp8d {
+
+// A session's slots and its step: the delayed-scaling rules of docs/sessions.md. Calls change it
+// through a ScalingTransaction. Not thread-safe.
+class ScalingState {
+ public:
+  // `snapshot` has passed Validate().
+  explicit ScalingState(const Snapshot& snapshot);
+  ScalingState(const ScalingState&) = delete;
+  ScalingState& operator=(const ScalingState&) = delete;
+
+  const ScalingOptions& options() const { return options_; }
+  uint64_t step() const { return step_; }
+  size_t slot_count() const { return slots_.size(); }
+
+  std::optional<SlotSnapshot> FindSlot(std::string_view name) const;
+  Snapshot Export() const;
+
+ private:
+  friend class ScalingTransaction;
+
+  struct Slot {
+    Format format;
+    std::vector<float> history;  // Oldest first.
+    float open_amax = 0;
+    // The entry of `history` that sets the scale from step `since` on, and the one that set it
+    // before; 0 for none.
+    float amax = 0;
+    float previous_amax = 0;
+    uint64_t since = 0;
+
+    float AmaxIn(uint64_t step) const { return step >= since ? amax : previous_amax; }
+  };
+
+  // Empty where the cast is dynamic.
+  std::optional<float> ScaleFor(float amax, Format format) const;
+  float Choose(const std::vector<float>& history) const;
+  SlotSnapshot Describe(std::string_view name, const Slot& slot) const;
+
+  void Merge(std::string_view name, Format format, float amax);
+  // Takes time in proportion to the slots that saw an amax.
+  void Commit(uint32_t digest);
+
+  const ScalingOptions options_;
+  uint64_t step_;
+  uint32_t last_commit_digest_;
+  absl::node_hash_map<std::string, Slot> slots_;
+  std::vector<Slot*> open_;  // Those whose open_amax is above 0.
+};
+
+}  // namespace fp8d
+
+#endif  // FP8D_SERVER_SESSION_SCALING_STATE_H_

@@ -1,0 +1,61 @@
+#ifndef FP8D_SERVER_SESSION_SCALING_TRANSACTION_H_
+#define FP8D_SERVER_SESSION_SCALING_TRANSACTION_H_
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "absl/container/btree_map.h"
+#include "absl/status/statusor.h"
+#include "server/limits.h"
+#include "server/session/scaling_state.h"
+
+namespace fp8d {
+
+// One call's use of a ScalingState. The state changes only in Commit(), wholly or not at all, and
+// must not change otherwise while the transaction lives.
+class ScalingTransaction {
+ public:
+  // `step` is the number that the call carries. If the call ends with a Step and carries the last
+  // step's number, it is run as a retry: it sees that step's scales and commits nothing.
+  ScalingTransaction(ScalingState& state, const Limits& limits, uint64_t step, bool ends_step);
+
+  // ABORTED unless the call carries the open step's number or may be a retry.
+  absl::Status CheckStep() const;
+
+  // The slot's scale, or nothing if the cast must be dynamic. With `record`, the call may then
+  // Record() into the slot.
+  absl::StatusOr<std::optional<float>> Use(std::string_view slot, Format format, bool record);
+
+  // The slot's format, or nothing if it is new.
+  std::optional<Format> FormatOf(std::string_view slot) const;
+
+  void Record(std::string_view slot, float amax);
+
+  // Fails only for a call that looked like a retry and recorded other amaxes than the original.
+  absl::Status Commit();
+
+  const ScalingOptions& options() const { return state_.options(); }
+  uint64_t step() const { return step_; }
+
+ private:
+  struct Entry {
+    Format format;
+    float amax = 0;
+  };
+
+  absl::Status StaleStep(std::string_view detail) const;
+
+  ScalingState& state_;
+  const Limits& limits_;
+  const uint64_t step_;
+  const bool ends_step_;
+  const bool retry_;
+  absl::btree_map<std::string, Entry> recorded_;  // Ordered, for the digest.
+  size_t new_slots_ = 0;
+};
+
+}  // namespace fp8d
+
+#endif  // FP8D_SERVER_SESSION_SCALING_TRANSACTION_H_
