@@ -12,7 +12,7 @@ add_executable(fp8ctl
   report.cc sessions_command.cc source.cc)
 target_link_libraries(fp8ctl PRIVATE
   fp8ctl_files fp8d_server absl::log_globals absl::log_initialize absl::status_macros
-  absl::str_format CLI11::CLI11 nlohmann_json::nlohmann_json)
+  absl::str_format absl::strings CLI11::CLI11 nlohmann_json::nlohmann_json)
 target_compile_definitions(fp8ctl PRIVATE FP8D_VERSION="${PROJECT_VERSION}")
 # Parsing flags and printing tables take no time, but their templates are slow to optimize.
 target_compile_options(fp8ctl PRIVATE -O1)

@@ -7,6 +7,7 @@
 #include "absl/log/globals.h"
 #include "absl/log/initialize.h"
 #include "absl/status/status.h"
+#include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
 #include "client/cli/fp8_file.h"
 #include "client/cli/text.h"
@@ -23,13 +24,15 @@ void AddChoice(CLI::App& command, const std::string& name, const std::string& de
                const std::function<void(const std::string&)>& set) {
   command.add_option_function<std::string>(name, set, description)
       ->transform(CLI::IsMember(choices, CLI::ignore_case))
-      ->type_name("");
+      ->option_text(absl::StrJoin(choices, "|"));
 }
 
 void AddGlobalOptions(CLI::App& app, GlobalOptions& global) {
   CLI::Option* server =
       app.add_option("--server", global.server, "HOST:PORT or unix:PATH; default: an embedded one")
-          ->type_name("ADDR");
+          ->type_name("ADDR")
+          // An unset shell variable must not select the embedded server in silence.
+          ->check([](const std::string& address) { return address.empty() ? "is empty" : ""; });
   app.add_option("--device", global.device, "The embedded server's: auto (default), cpu or cuda:N")
       ->type_name("DEVICE")
       ->excludes(server);

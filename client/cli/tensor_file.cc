@@ -56,13 +56,14 @@ absl::StatusOr<Contents> ReadContents(const InputFile& file, const std::filesyst
   return absl::InvalidArgumentError(Misfit(start));
 }
 
-// A sparse file can claim any size. A tensor and its converted form are in memory together.
+// A sparse file can claim any size. With an embedded server on the CPU, a tensor and its result
+// are each in memory twice.
 absl::Status CheckFitsInMemory(const Entry& entry) {
   static const uint64_t memory = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE);
-  if (entry.size() <= memory / 2) return absl::OkStatus();
+  if (entry.size() <= memory / 4) return absl::OkStatus();
   return absl::ResourceExhaustedError(
       absl::StrCat("tensor ", Quote(entry.name), " takes ", FormatBytes(entry.size()),
-                   ", over half of this machine's ", FormatBytes(memory), " of memory"));
+                   ", over a quarter of this machine's ", FormatBytes(memory), " of memory"));
 }
 
 Bytes ToRowMajor(const Bytes& column_major, const Entry& entry) {
