@@ -1,0 +1,54 @@
+"""Client for fp8d, an FP8 quantization service.
+
+with fp8d.connect("127.0.0.1:50051") as client, client.session() as session:
+    q = session.quantize(x, delayed="fc1.x")
+    session.step()
+"""
+
+from fp8d._client import Client, connect
+from fp8d._errors import (
+    AlreadyExistsError,
+    ClosedError,
+    DeadlineExceededError,
+    Error,
+    InvalidArgumentError,
+    NotFoundError,
+    ResourceExhaustedError,
+    SessionExpiredError,
+    StaleStepError,
+    UnavailableError,
+)
+from fp8d._info import Device, LayerInfo, Limits, ServerInfo, SessionInfo, Slot
+from fp8d._linear import Linear
+from fp8d._producers import LayerNorm, RMSNorm, SwiGLU
+from fp8d._results import Quantized, Statistics, TensorScale
+from fp8d._session import Session
+
+__all__ = [
+    "AlreadyExistsError",
+    "Client",
+    "ClosedError",
+    "DeadlineExceededError",
+    "Device",
+    "Error",
+    "InvalidArgumentError",
+    "LayerInfo",
+    "LayerNorm",
+    "Limits",
+    "Linear",
+    "NotFoundError",
+    "Quantized",
+    "RMSNorm",
+    "ResourceExhaustedError",
+    "ServerInfo",
+    "Session",
+    "SessionExpiredError",
+    "SessionInfo",
+    "Slot",
+    "StaleStepError",
+    "Statistics",
+    "SwiGLU",
+    "TensorScale",
+    "UnavailableError",
+    "connect",
+]

@@ -1,0 +1,35 @@
+"""The exact values of FP8 and E8M0 bytes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fp8d._tensors import E4M3, E5M2, FP32, HostTensor
+
+
+def _e4m3_values() -> NDArray[np.float32]:
+    codes = np.arange(128)
+    exponent, mantissa = codes >> 3, codes & 7
+    significand = np.where(exponent > 0, 8 + mantissa, mantissa)
+    positive = np.ldexp(significand.astype(np.float32), np.maximum(exponent, 1) - 10)
+    positive[0x7F] = np.nan
+    return np.concatenate([positive, -positive])
+
+
+def _e5m2_values() -> NDArray[np.float32]:
+    """E5M2 is the upper byte of FP16."""
+    with np.errstate(invalid="ignore"):
+        return (np.arange(256, dtype=np.uint16) << 8).view(np.float16).astype(np.float32)
+
+
+_VALUES = {E4M3: _e4m3_values(), E5M2: _e5m2_values()}
+
+
+def decode(payload: HostTensor) -> NDArray[np.float32]:
+    """The values of a payload of rank 1 or more, as a new row-major array."""
+    return np.ascontiguousarray(_VALUES[payload.dtype][payload.array])
+
+
+def mx_scales(e8m0: HostTensor) -> tuple[HostTensor, HostTensor]:
+    """The scale 2^(127 - b) and its inverse; FP32 holds both exactly."""
+    one, exponent = np.float32(1), e8m0.array.astype(np.int32) - 127
+    return HostTensor(FP32, np.ldexp(one, -exponent)), HostTensor(FP32, np.ldexp(one, exponent))

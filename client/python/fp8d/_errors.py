@@ -1,0 +1,73 @@
+"""The client's exceptions, and the gRPC statuses that they stand for."""
+
+from collections.abc import Sequence
+
+import grpc
+
+
+class Error(Exception):
+    """The base of every exception that the client raises, and the type of a server's own fault."""
+
+
+class InvalidArgumentError(Error, ValueError):
+    """The request is malformed, or asks for an unsupported combination."""
+
+
+class NotFoundError(Error):
+    """There is no such session, slot or layer."""
+
+
+class SessionExpiredError(NotFoundError):
+    """The session's lease ran out, and its state is gone."""
+
+
+class AlreadyExistsError(Error):
+    """The layer's name is taken."""
+
+
+class StaleStepError(Error):
+    """The call's step is not the session's open step; `Session.refresh` catches up."""
+
+
+class ResourceExhaustedError(Error):
+    """One of the server's limits was reached; the message names its flag."""
+
+
+class UnavailableError(Error):
+    """The server cannot be reached, is stopping, or has lost its device."""
+
+
+class DeadlineExceededError(Error):
+    """The call took longer than the client's timeout."""
+
+
+class ClosedError(Error):
+    """The client was used after `close`."""
+
+
+_BY_CODE: dict[grpc.StatusCode, type[Error]] = {
+    grpc.StatusCode.INVALID_ARGUMENT: InvalidArgumentError,
+    grpc.StatusCode.NOT_FOUND: NotFoundError,
+    grpc.StatusCode.ALREADY_EXISTS: AlreadyExistsError,
+    grpc.StatusCode.ABORTED: StaleStepError,
+    grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhaustedError,
+    grpc.StatusCode.UNAVAILABLE: UnavailableError,
+    grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
+}
+
+
+def from_rpc_error(error: grpc.RpcError, address: str) -> Error:
+    code, message = error.code(), error.details()
+    trailers: Sequence[object] = error.trailing_metadata() or ()
+    if ("fp8d-reason", "SESSION_EXPIRED") in trailers:
+        return SessionExpiredError(message)
+    if code not in _BY_CODE:
+        return Error(f"{code.name}: {message}")
+    if code is grpc.StatusCode.UNAVAILABLE:
+        message = f"the server at {address} is unavailable: {message}"
+    return _BY_CODE[code](message)
+
+
+def check_limit(what: str, value: int, limit: int, flag: str) -> None:
+    if value > limit:
+        raise ResourceExhaustedError(f"{what}: {value} is over the limit of {limit} (--{flag})")

@@ -1,0 +1,133 @@
+"""Snapshots of a server and its sessions."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from google.protobuf.message import Message
+
+from fp8d._enums import ALGORITHMS, FORMATS, RECIPES
+from fp8d.v1 import layer_pb2, service_pb2, session_pb2
+
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+_Record = TypeVar("_Record", bound="DataclassInstance")
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    description: str
+    memory_limit_bytes: int
+    memory_used_bytes: int
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Each is set by the server's flag of the same name."""
+
+    max_message_bytes: int
+    max_call_tensors: int
+    max_call_operations: int
+    max_rank: int
+    max_name_bytes: int
+    max_history_len: int
+    max_slots: int
+    max_sessions: int
+    max_session_bytes: int
+    max_queued_bytes: int
+    max_lease_seconds: float
+
+
+@dataclass(frozen=True)
+class ServerInfo:
+    version: str
+    devices: list[Device]
+    limits: Limits
+    session_count: int
+
+
+@dataclass(frozen=True)
+class SessionInfo:
+    id: str
+    label: str
+    device: str
+    step: int
+    history_len: int
+    margin: int
+    algorithm: str
+    initial_scale: float | None
+    lease_seconds: float
+    expires_in_seconds: float
+    slot_count: int
+    layer_count: int
+    memory_bytes: int
+
+
+@dataclass(frozen=True)
+class Slot:
+    """One tensor's delayed-scaling state."""
+
+    name: str
+    format: str
+    history: list[float]
+    """The committed amaxes, oldest first."""
+    open_amax: float
+    """The largest amax recorded in the open step; 0 if there is none."""
+    scale: float | None
+    """What casts use in the open step; None while they are dynamic."""
+
+
+@dataclass(frozen=True)
+class LayerInfo:
+    name: str
+    recipe: str
+    in_features: int
+    out_features: int
+    has_bias: bool
+    weight_version: int
+
+
+def optional(message: Message, field: str) -> Any:
+    return getattr(message, field) if message.HasField(field) else None
+
+
+def _copy(record: type[_Record], message: Message, **converted: object) -> _Record:
+    """Fills the fields that are not `converted` from the message's fields of the same names."""
+    names = (field.name for field in fields(record) if field.name not in converted)
+    return record(**{name: getattr(message, name) for name in names}, **converted)
+
+
+def server_info(message: service_pb2.GetServerInfoResponse) -> ServerInfo:
+    devices = [_copy(Device, device) for device in message.devices]
+    return _copy(ServerInfo, message, devices=devices, limits=_copy(Limits, message.limits))
+
+
+def scaling_options(message: session_pb2.ScalingOptions) -> dict[str, Any]:
+    """The options under the names of `Client.session`'s arguments."""
+    return {
+        "history_len": message.history_len,
+        "margin": message.margin,
+        "algorithm": ALGORITHMS.name(message.algorithm),
+        "initial_scale": optional(message, "initial_scale"),
+    }
+
+
+def session_info(message: session_pb2.Session) -> SessionInfo:
+    return _copy(SessionInfo, message, **scaling_options(message.options))
+
+
+def slot_info(message: session_pb2.Slot) -> Slot:
+    return _copy(
+        Slot,
+        message,
+        format=FORMATS.name(message.format),
+        history=list(message.history),
+        scale=optional(message, "scale"),
+    )
+
+
+def layer_info(message: layer_pb2.Layer) -> LayerInfo:
+    return _copy(LayerInfo, message, recipe=RECIPES.name(message.recipe))

@@ -1,0 +1,136 @@
+"""The items of every call but Quantize, in the form that the transport takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from fp8d._batch import label_of
+from fp8d._enums import GRANULARITIES
+from fp8d._errors import InvalidArgumentError
+from fp8d._frameworks import Array, load
+from fp8d._results import Quantized, TensorScale, load_payload
+from fp8d._tensors import E8M0, FP32, DType, HostTensor, Shape
+from fp8d._transport import ITEM_OVERHEAD, Carrier, inline_bytes
+from fp8d.v1 import layer_pb2, quantize_pb2, session_pb2, tensor_pb2
+
+
+def _request_bytes(name: str, *tensors: HostTensor | None) -> int:
+    elements = sum(inline_bytes(tensor.dtype, tensor.shape) for tensor in tensors if tensor)
+    return ITEM_OVERHEAD + len(name.encode()) + elements
+
+
+class Dequantization:
+    def __init__(self, name: str, quantized: object, dtype: DType) -> None:
+        label = label_of(name)
+        if not isinstance(quantized, Quantized):
+            raise InvalidArgumentError(
+                f"{label}: expected an fp8d.Quantized, got {type(quantized).__name__}"
+            )
+        self._name, self._dtype, self._shape = name, dtype, quantized.shape
+        self._granularity = GRANULARITIES.number(quantized.granularity)
+        self._payload, self._framework = load_payload(quantized, label)
+        self._framework.native_type(dtype)
+        if quantized.granularity == "mx":
+            self._scale_inv = load(quantized.e8m0, f"{label}: e8m0", [E8M0])
+        else:
+            self._scale_inv = load(quantized.scale_inv, f"{label}: scale_inv", [FP32])
+
+    def sizes(self) -> tuple[int, int]:
+        sent = _request_bytes(self._name, self._payload, self._scale_inv)
+        return sent, inline_bytes(self._dtype, self._payload.shape)
+
+    def write(self, request: quantize_pb2.DequantizeRequest, carrier: Carrier) -> None:
+        item = request.items.add(
+            name=self._name, granularity=self._granularity, dtype=self._dtype.number
+        )
+        carrier.put(self._payload, item.data)
+        carrier.put(self._scale_inv.row_major(), item.scale_inv)
+        carrier.reserve(self._dtype, self._shape, item.output_to)
+
+    def read(
+        self, response: quantize_pb2.DequantizeResponse, index: int, carrier: Carrier
+    ) -> Array:
+        return self._framework.export(carrier.take(response.tensors[index]).reshape(self._shape))
+
+
+@dataclass(slots=True)
+class ScaleQuery:
+    tensor: HostTensor
+
+    def sizes(self) -> tuple[int, int]:
+        return inline_bytes(self.tensor.dtype, self.tensor.shape), ITEM_OVERHEAD
+
+    def write(self, request: quantize_pb2.ComputeScalesRequest, carrier: Carrier) -> None:
+        carrier.put(self.tensor, request.tensors.add())
+
+    def read(self, response: quantize_pb2.ComputeScalesResponse, i: int, _: Carrier) -> TensorScale:
+        return TensorScale(
+            response.amax[i], response.scale[i], response.scale_inv[i], response.nonfinite[i]
+        )
+
+
+@dataclass(slots=True)
+class Observation:
+    slot: str
+    format: tensor_pb2.Format
+    amax: float
+
+    def sizes(self) -> tuple[int, int]:
+        return _request_bytes(self.slot), 0
+
+    def write(self, request: session_pb2.ObserveRequest, _: Carrier) -> None:
+        request.observations.add(slot=self.slot, format=self.format, amax=self.amax)
+
+    def read(self, response: session_pb2.ObserveResponse, index: int, _: Carrier) -> int:
+        """A call has one count of dropped amaxes, which its first item reports."""
+        return response.nonfinite if index == 0 else 0
+
+
+class Weights:
+    """A layer's weight and bias, for CreateLayer or SetWeights."""
+
+    def __init__(self, layer: str, weight: object, bias: object) -> None:
+        self._layer = layer
+        self._weight = None if weight is None else load(weight, f'layer "{layer}": weight')
+        self._bias = None if bias is None else load(bias, f'layer "{layer}": bias')
+
+    def sizes(self) -> tuple[int, int]:
+        return _request_bytes(self._layer, self._weight, self._bias), _request_bytes(self._layer)
+
+    def write(
+        self, request: layer_pb2.CreateLayerRequest | layer_pb2.SetWeightsRequest, carrier: Carrier
+    ) -> None:
+        if self._weight:
+            carrier.put(self._weight, request.weight)
+        if self._bias:
+            carrier.put(self._bias, request.bias)
+
+    def read(
+        self,
+        response: layer_pb2.CreateLayerResponse | layer_pb2.SetWeightsResponse,
+        _index: int,
+        _carrier: Carrier,
+    ) -> layer_pb2.Layer:
+        return response.layer
+
+
+@dataclass(slots=True)
+class Product:
+    layer: str
+    source: HostTensor
+    dtype: DType
+    shape: Shape
+
+    def sizes(self) -> tuple[int, int]:
+        return _request_bytes(self.layer, self.source), inline_bytes(self.dtype, self.shape)
+
+    def write(self, request: layer_pb2.ForwardRequest, carrier: Carrier) -> None:
+        request.layer, request.output_dtype = self.layer, self.dtype.number
+        carrier.put(self.source, request.input)
+        carrier.reserve(self.dtype, self.shape, request.output_to)
+
+    def read(
+        self, response: layer_pb2.ForwardResponse, _: int, carrier: Carrier
+    ) -> tuple[HostTensor, int, int]:
+        """The output, and the counts of nonfinite and of clipped elements."""
+        return carrier.take(response.output), response.nonfinite, response.clipped

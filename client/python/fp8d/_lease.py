@@ -1,0 +1,28 @@
+"""Keeps a session alive while its holder is busy elsewhere."""
+
+import threading
+
+from fp8d._connection import Connection
+from fp8d._errors import ClosedError, Error, NotFoundError
+from fp8d.v1 import session_pb2
+
+# Three renewals in a row can fail before the lease runs out.
+_RENEWALS_PER_LEASE = 4
+
+
+def keep_alive(connection: Connection, session: session_pb2.Session, stop: threading.Event) -> None:
+    """Renews `session` from a daemon thread until `stop` is set or the session is gone."""
+    period = session.lease_seconds / _RENEWALS_PER_LEASE
+    request = session_pb2.RenewSessionRequest(session_id=session.id)
+
+    def renew() -> None:
+        while not stop.wait(period):
+            try:
+                connection.call(connection.stub.RenewSession, request, timeout=period)
+            except (NotFoundError, ClosedError):
+                return
+            except Error:
+                # If the fault lasts, the holder's next call reports it.
+                continue
+
+    threading.Thread(target=renew, name="fp8d-lease", daemon=True).start()

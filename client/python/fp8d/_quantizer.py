@@ -1,0 +1,213 @@
+"""The calls that work both on a client and in a session."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import islice
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, overload
+
+from fp8d import _bands
+from fp8d._batch import Batch, label_of
+from fp8d._cast import Cast, Settings, load_scale
+from fp8d._enums import FORMATS
+from fp8d._errors import InvalidArgumentError, check_limit
+from fp8d._frameworks import Array, TensorLike, framework_of, load
+from fp8d._items import Dequantization, ScaleQuery
+from fp8d._producers import LayerNorm, RMSNorm, SwiGLU, load_producer
+from fp8d._results import Quantized, TensorScale
+from fp8d._tensors import HostTensor, float_type
+from fp8d._transport import Transport
+from fp8d.v1 import quantize_pb2
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_Key = TypeVar("_Key")
+_T = TypeVar("_T")
+
+# One value for all tensors, or one for each, in a batch of the tensors' own form.
+Each: TypeAlias = _T | Sequence[_T | None] | Mapping[Any, _T | None] | None
+
+
+class QuantizeOptions(TypedDict, total=False):
+    format: str
+    granularity: str
+    pow2: bool
+    layout: str
+    scale: Each[float | TensorLike]
+    delayed: Each[str] | bool
+    record: bool
+    norm: Each[LayerNorm | RMSNorm]
+    swiglu: Each[SwiGLU]
+    statistics: bool
+
+
+class Quantizer:
+    """Each call takes one tensor, or a list, tuple or dict of them, and answers in that form."""
+
+    def __init__(self, transport: Transport, session_id: str = "", step: int = 0) -> None:
+        self._transport = transport
+        self._connection = transport.connection
+        self._stub = transport.connection.stub
+        self._session_id = session_id
+        self._step = step
+
+    @overload
+    def quantize(self, tensors: TensorLike, **options: Unpack[QuantizeOptions]) -> Quantized: ...
+    @overload
+    def quantize(
+        self, tensors: Mapping[_Key, TensorLike], **options: Unpack[QuantizeOptions]
+    ) -> dict[_Key, Quantized]: ...
+    @overload
+    def quantize(
+        self, tensors: Sequence[TensorLike], **options: Unpack[QuantizeOptions]
+    ) -> Sequence[Quantized]: ...
+
+    def quantize(
+        self,
+        tensors: object,
+        *,
+        format: str = "e4m3",
+        granularity: str = "tensor",
+        pow2: bool = False,
+        layout: str = "row_major",
+        scale: Each[float | TensorLike] = None,
+        delayed: Each[str] | bool = None,
+        record: bool = True,
+        norm: Each[LayerNorm | RMSNorm] = None,
+        swiglu: Each[SwiGLU] = None,
+        statistics: bool = False,
+    ) -> Any:
+        """Casts FP32, BF16 or FP16 tensors to FP8.
+
+        Args:
+            format: "e4m3" or "e5m2".
+            granularity: "tensor", "row", "column", "1x128", "128x1", "128x128" or "mx".
+            pow2: Rounds scales down to powers of two.
+            layout: "row_major", "transposed" or "both".
+            scale: Casts with this scale, one a group, instead of a dynamic one.
+            delayed: Takes the scale from the history of the session's slot of this name.
+                True names the slots by a dict's keys.
+            record: False leaves the slots as they were, as evaluation should.
+            norm: Casts the norm of the input.
+            swiglu: Casts the gated activation of the input.
+            statistics: Also measures what the cast lost.
+
+        `scale`, `delayed`, `norm` and `swiglu` take one value for all tensors or one for each.
+        """
+        batch = Batch(tensors)
+        settings = Settings(format, granularity, layout, pow2, record, statistics)
+        if delayed is True and batch.keys is None:
+            raise InvalidArgumentError("delayed=True names slots by keys, so it needs a dict")
+        slots = batch.keys if delayed is True else None if delayed is False else delayed
+        casts = [
+            self._plan_cast(settings, *arguments)
+            for arguments in zip(
+                batch.names,
+                batch.values,
+                batch.align(slots, "delayed"),
+                batch.align(scale, "scale"),
+                batch.align(norm, "norm"),
+                batch.align(swiglu, "swiglu"),
+                strict=True,
+            )
+        ]
+        plans = [_bands.split(cast, self._transport.capacity) for cast in casts]
+        new_request = partial(quantize_pb2.QuantizeRequest, step=self._step)
+        items = [band for bands in plans for band in bands]
+        sent = iter(self._transport.send(self._stub.Quantize, new_request, self._session_id, items))
+        results = []
+        for cast, bands, value in zip(casts, plans, batch.values, strict=True):
+            outcome = _bands.join(cast, bands, list(islice(sent, len(bands))))
+            results.append(cast.export(outcome, framework_of(value, cast.name)))
+        return batch.rebuild(results)
+
+    @overload
+    def dequantize(self, tensors: Quantized, dtype: object = ...) -> Array: ...
+    @overload
+    def dequantize(
+        self, tensors: Mapping[_Key, Quantized], dtype: object = ...
+    ) -> dict[_Key, Array]: ...
+    @overload
+    def dequantize(self, tensors: Sequence[Quantized], dtype: object = ...) -> Sequence[Array]: ...
+
+    def dequantize(self, tensors: object, dtype: object = "fp32") -> Any:
+        """Widens payloads on the server to `dtype`: "fp32", "bf16", "fp16" or such a dtype."""
+        batch, result_type = Batch(tensors), float_type(dtype)
+        items = [
+            Dequantization(self._checked_name(name), value, result_type)
+            for name, value in zip(batch.names, batch.values, strict=True)
+        ]
+        rpc, new_request = self._stub.Dequantize, quantize_pb2.DequantizeRequest
+        return batch.rebuild(self._transport.send(rpc, new_request, self._session_id, items))
+
+    @overload
+    def compute_scales(
+        self, tensors: TensorLike, *, format: str = ..., pow2: bool = ...
+    ) -> TensorScale: ...
+    @overload
+    def compute_scales(
+        self, tensors: Mapping[_Key, TensorLike], *, format: str = ..., pow2: bool = ...
+    ) -> dict[_Key, TensorScale]: ...
+    @overload
+    def compute_scales(
+        self, tensors: Sequence[TensorLike], *, format: str = ..., pow2: bool = ...
+    ) -> Sequence[TensorScale]: ...
+
+    def compute_scales(self, tensors: object, *, format: str = "e4m3", pow2: bool = False) -> Any:
+        """Finds each tensor's amax and dynamic scale, and casts nothing."""
+        batch = Batch(tensors)
+        items = [
+            ScaleQuery(self._load(value, label_of(name)))
+            for name, value in zip(batch.names, batch.values, strict=True)
+        ]
+        new_request = partial(
+            quantize_pb2.ComputeScalesRequest, format=FORMATS.number(format), pow2=bool(pow2)
+        )
+        rpc = self._stub.ComputeScales
+        return batch.rebuild(self._transport.send(rpc, new_request, self._session_id, items))
+
+    # The server checks all of the following too, but only a call at a time: a batch that takes
+    # several calls would by then have recorded its first amaxes.
+
+    def _plan_cast(
+        self,
+        settings: Settings,
+        name: str,
+        value: object,
+        slot: object,
+        scale: object,
+        norm: object,
+        swiglu: object,
+    ) -> Cast:
+        label = label_of(self._checked_name(name))
+        source = self._load(value, label)
+        cast = Cast(name, source, settings, load_producer(norm, swiglu, source, label), None)
+        if slot is not None:
+            if not self._session_id:
+                raise InvalidArgumentError("delayed scaling needs a session; see client.session()")
+            if settings.granularity != "tensor":
+                raise InvalidArgumentError(
+                    f"{label}: delayed scaling needs granularity tensor, not {settings.granularity}"
+                )
+            cast.slot = self._checked_slot(slot)
+        if scale is not None:
+            cast.scale = load_scale(scale, cast)
+        return cast
+
+    def _load(self, value: object, label: str) -> HostTensor:
+        tensor = load(value, label)
+        limit = self._connection.limits.max_rank
+        check_limit(f"{label}: rank", len(tensor.shape), limit, "max_rank")
+        return tensor
+
+    def _checked_name(self, name: str) -> str:
+        limit = self._connection.limits.max_name_bytes
+        check_limit(f'the length of "{name[:40]}"', len(name.encode()), limit, "max_name_bytes")
+        return name
+
+    def _checked_slot(self, slot: object) -> str:
+        if not isinstance(slot, str) or not slot:
+            raise InvalidArgumentError(f"a slot's name must be a non-empty string, got {slot!r}")
+        return self._checked_name(slot)

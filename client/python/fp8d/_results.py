@@ -1,0 +1,83 @@
+"""What casts return."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from fp8d._decode import decode
+from fp8d._frameworks import Array, Framework, framework_of, load
+from fp8d._groups import spread
+from fp8d._tensors import FP32, PAYLOADS, HostTensor, Shape, float_type
+
+
+@dataclass(frozen=True)
+class Statistics:
+    """What a cast lost."""
+
+    flushed_share: float
+    """The share of elements that were not zero and became zero."""
+    clipped_share: float
+    sqnr_db: float
+    """Signal to quantization noise; infinite if the cast was exact."""
+
+
+class TensorScale(NamedTuple):
+    """A whole tensor's amax and dynamic scale. The floats are exact FP32 values."""
+
+    amax: float
+    scale: float
+    scale_inv: float
+    nonfinite: int
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Quantized:
+    """A tensor after its cast. Its arrays are of the input's kind, and belong to the caller.
+
+    Payloads are uint8 in NumPy and float8 in PyTorch. `scale`, `scale_inv` and `amax` are FP32:
+    0-d for granularity "tensor", and otherwise [groups down, groups across].
+    """
+
+    format: str
+    granularity: str
+    shape: Shape
+    """Of the values that were cast."""
+    scale: Array
+    """payload = value * scale."""
+    scale_inv: Array
+    """value = payload * scale_inv."""
+    amax: Array
+    data: Array = None
+    """The row-major payload; None for layout "transposed"."""
+    transposed: Array = None
+    """The payload as [columns, rows]; None for layout "row_major"."""
+    e8m0: Array = None
+    """The scale bytes of granularity "mx"."""
+    residual_sum: Array = None
+    """input + residual, if a norm had a residual."""
+    nonfinite: int = 0
+    clipped: int = 0
+    statistics: Statistics | None = None
+
+    def dequantize(self, dtype: object = "fp32") -> Array:
+        """payload * scale_inv, rounded once to `dtype`. Needs no server, and gives its bits."""
+        result_type = float_type(dtype)
+        payload, framework = load_payload(self, "tensor")
+        scale_inv = load(self.scale_inv, "scale_inv", [FP32]).array
+        values = decode(payload)
+        if values.size:
+            with np.errstate(over="ignore", under="ignore", invalid="ignore"):
+                values *= spread(scale_inv, self.shape, self.granularity)
+        return framework.narrow(values.reshape(self.shape), result_type)
+
+
+def load_payload(quantized: Quantized, label: str) -> tuple[HostTensor, Framework]:
+    """The payload as [rows, columns], from whichever layout there is."""
+    row_major = quantized.data is not None
+    stored = quantized.data if row_major else quantized.transposed
+    payload = load(stored, label, [PAYLOADS[quantized.format]])
+    matrix = payload.as_matrix() if row_major else HostTensor(payload.dtype, payload.array.T)
+    return matrix, framework_of(stored, label)

@@ -1,0 +1,150 @@
+"""Sessions: delayed-scaling state and layers, held by the server under a lease."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import threading
+import weakref
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, SupportsFloat
+
+from fp8d import _lease, _state
+from fp8d._enums import FORMATS, RECIPES
+from fp8d._errors import ClosedError, InvalidArgumentError, NotFoundError, UnavailableError
+from fp8d._frameworks import TensorLike
+from fp8d._info import LayerInfo, SessionInfo, Slot, layer_info, session_info, slot_info
+from fp8d._items import Observation, Weights
+from fp8d._linear import Linear
+from fp8d._quantizer import Quantizer
+from fp8d._transport import Transport
+from fp8d.v1 import layer_pb2, session_pb2, tensor_pb2
+
+
+class Session(Quantizer):
+    """Made by `Client.session` or `Client.attach`. Thread-safe."""
+
+    def __init__(
+        self, transport: Transport, session: session_pb2.Session, owned: bool, keep_alive: bool
+    ) -> None:
+        super().__init__(transport, session.id, session.step)
+        self._owned = owned
+        self._step_lock = threading.Lock()
+        self._released = threading.Event()
+        if keep_alive:
+            _lease.keep_alive(self._connection, session, self._released)
+            # A session that was dropped without `close` must be left to expire.
+            weakref.finalize(self, self._released.set)
+
+    @property
+    def id(self) -> str:
+        """What `Client.attach` takes."""
+        return self._session_id
+
+    @property
+    def step_number(self) -> int:
+        """The open step, as this object knows it and as its calls carry it."""
+        return self._step
+
+    def step(self) -> int:
+        """Commits the open step's amaxes to every slot's history; returns the new step's number.
+
+        When several holders of a session each call this once a step, only the first commits.
+        """
+        with self._step_lock:
+            request = session_pb2.StepRequest(session_id=self.id, step=self._step)
+            self._step = self._connection.call(self._stub.Step, request).step
+            return self._step
+
+    def refresh(self) -> int:
+        """Renews the lease, catches up with steps committed elsewhere, and returns the open one."""
+        with self._step_lock:
+            request = session_pb2.RenewSessionRequest(session_id=self.id)
+            self._step = self._connection.call(self._stub.RenewSession, request).session.step
+            return self._step
+
+    def observe(self, amaxes: Mapping[str, SupportsFloat], *, format: str | None = None) -> int:
+        """Merges amaxes found elsewhere into the open step; returns how many were not finite.
+
+        Without `format`, a slot keeps its own, and a new one gets "e4m3".
+        """
+        number = tensor_pb2.FORMAT_UNSPECIFIED if format is None else FORMATS.number(format)
+        items = [Observation(self._checked_slot(k), number, float(v)) for k, v in amaxes.items()]
+        for item in items:
+            if -math.inf < item.amax < 0:
+                raise InvalidArgumentError(f'slot "{item.slot}": the amax {item.amax} is negative')
+        new_request = partial(session_pb2.ObserveRequest, step=self._step)
+        return sum(self._transport.send(self._stub.Observe, new_request, self.id, items))
+
+    def linear(
+        self,
+        name: str,
+        weight: TensorLike,
+        bias: TensorLike | None = None,
+        recipe: str = "delayed",
+    ) -> Linear:
+        """Makes a layer from a weight [N, K] and a bias [N], which stay on the server."""
+        new_request = partial(
+            layer_pb2.CreateLayerRequest, name=name, recipe=RECIPES.number(recipe)
+        )
+        [layer] = self._transport.send(
+            self._stub.CreateLayer, new_request, self.id, [Weights(name, weight, bias)]
+        )
+        return Linear(self._transport, self, layer_info(layer))
+
+    def layer(self, name: str) -> Linear:
+        """Finds a layer that any holder of the session made."""
+        info = self.layers().get(name)
+        if info is None:
+            raise NotFoundError(f'the session has no layer "{name}"')
+        return Linear(self._transport, self, info)
+
+    def layers(self) -> dict[str, LayerInfo]:
+        return {layer.name: layer_info(layer) for layer in self._get().layers}
+
+    def info(self) -> SessionInfo:
+        return session_info(self._get().session)
+
+    def slot(self, name: str) -> Slot:
+        return slot_info(self._get(slots=[name]).slots[0])
+
+    def slots(self) -> dict[str, Slot]:
+        return {slot.name: slot_info(slot) for slot in self._get(all_slots=True).slots}
+
+    def state_dict(self) -> dict[str, Any]:
+        """The scaling state as plain values, for `Client.session(state=...)` on any server."""
+        request = session_pb2.ExportSessionRequest(session_id=self.id)
+        return _state.to_dict(self._connection.call(self._stub.ExportSession, request).state)
+
+    def detach(self) -> None:
+        """Stops renewing the lease, and leaves the session to its other holders."""
+        self._owned = False
+        self._released.set()
+
+    def delete(self) -> None:
+        """Ends the session for every holder."""
+        self.detach()
+        request = session_pb2.DeleteSessionRequest(session_id=self.id)
+        self._connection.call(self._stub.DeleteSession, request)
+
+    def close(self) -> None:
+        """Deletes a session that this object opened, and detaches from any other."""
+        if self._owned:
+            # Each of these means that the session is gone, or will be when its lease runs out.
+            with contextlib.suppress(NotFoundError, UnavailableError, ClosedError):
+                self.delete()
+        self.detach()
+
+    def __enter__(self) -> Session:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<fp8d.Session {self.id} at step {self._step}>"
+
+    def _get(self, **which_slots: Any) -> session_pb2.GetSessionResponse:
+        request = session_pb2.GetSessionRequest(session_id=self.id, **which_slots)
+        return self._connection.call(self._stub.GetSession, request)

@@ -1,0 +1,222 @@
+from fp8d.v1 import layer_pb2 as _layer_pb2
+from fp8d.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class AmaxAlgorithm(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    AMAX_ALGORITHM_UNSPECIFIED: _ClassVar[AmaxAlgorithm]
+    AMAX_ALGORITHM_MAX: _ClassVar[AmaxAlgorithm]
+    AMAX_ALGORITHM_MOST_RECENT: _ClassVar[AmaxAlgorithm]
+AMAX_ALGORITHM_UNSPECIFIED: AmaxAlgorithm
+AMAX_ALGORITHM_MAX: AmaxAlgorithm
+AMAX_ALGORITHM_MOST_RECENT: AmaxAlgorithm
+
+class ScalingOptions(_message.Message):
+    __slots__ = ("history_len", "margin", "algorithm", "initial_scale")
+    HISTORY_LEN_FIELD_NUMBER: _ClassVar[int]
+    MARGIN_FIELD_NUMBER: _ClassVar[int]
+    ALGORITHM_FIELD_NUMBER: _ClassVar[int]
+    INITIAL_SCALE_FIELD_NUMBER: _ClassVar[int]
+    history_len: int
+    margin: int
+    algorithm: AmaxAlgorithm
+    initial_scale: float
+    def __init__(self, history_len: _Optional[int] = ..., margin: _Optional[int] = ..., algorithm: _Optional[_Union[AmaxAlgorithm, str]] = ..., initial_scale: _Optional[float] = ...) -> None: ...
+
+class Slot(_message.Message):
+    __slots__ = ("name", "format", "history", "open_amax", "scale", "previous_amax")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    OPEN_AMAX_FIELD_NUMBER: _ClassVar[int]
+    SCALE_FIELD_NUMBER: _ClassVar[int]
+    PREVIOUS_AMAX_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    format: _tensor_pb2.Format
+    history: _containers.RepeatedScalarFieldContainer[float]
+    open_amax: float
+    scale: float
+    previous_amax: float
+    def __init__(self, name: _Optional[str] = ..., format: _Optional[_Union[_tensor_pb2.Format, str]] = ..., history: _Optional[_Iterable[float]] = ..., open_amax: _Optional[float] = ..., scale: _Optional[float] = ..., previous_amax: _Optional[float] = ...) -> None: ...
+
+class Session(_message.Message):
+    __slots__ = ("id", "label", "options", "step", "lease_seconds", "expires_in_seconds", "device", "slot_count", "layer_count", "memory_bytes")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_IN_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    SLOT_COUNT_FIELD_NUMBER: _ClassVar[int]
+    LAYER_COUNT_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    label: str
+    options: ScalingOptions
+    step: int
+    lease_seconds: float
+    expires_in_seconds: float
+    device: str
+    slot_count: int
+    layer_count: int
+    memory_bytes: int
+    def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., options: _Optional[_Union[ScalingOptions, _Mapping]] = ..., step: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., expires_in_seconds: _Optional[float] = ..., device: _Optional[str] = ..., slot_count: _Optional[int] = ..., layer_count: _Optional[int] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
+
+class SessionState(_message.Message):
+    __slots__ = ("format_version", "checksum", "options", "step", "slots", "last_commit_digest")
+    FORMAT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUM_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    LAST_COMMIT_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    format_version: int
+    checksum: int
+    options: ScalingOptions
+    step: int
+    slots: _containers.RepeatedCompositeFieldContainer[Slot]
+    last_commit_digest: int
+    def __init__(self, format_version: _Optional[int] = ..., checksum: _Optional[int] = ..., options: _Optional[_Union[ScalingOptions, _Mapping]] = ..., step: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., last_commit_digest: _Optional[int] = ...) -> None: ...
+
+class CreateSessionRequest(_message.Message):
+    __slots__ = ("options", "lease_seconds", "label")
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    options: ScalingOptions
+    lease_seconds: float
+    label: str
+    def __init__(self, options: _Optional[_Union[ScalingOptions, _Mapping]] = ..., lease_seconds: _Optional[float] = ..., label: _Optional[str] = ...) -> None: ...
+
+class CreateSessionResponse(_message.Message):
+    __slots__ = ("session",)
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: Session
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ...) -> None: ...
+
+class GetSessionRequest(_message.Message):
+    __slots__ = ("session_id", "all_slots", "slots")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    ALL_SLOTS_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    all_slots: bool
+    slots: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, session_id: _Optional[str] = ..., all_slots: bool = ..., slots: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class GetSessionResponse(_message.Message):
+    __slots__ = ("session", "slots", "layers")
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    SLOTS_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    session: Session
+    slots: _containers.RepeatedCompositeFieldContainer[Slot]
+    layers: _containers.RepeatedCompositeFieldContainer[_layer_pb2.Layer]
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., layers: _Optional[_Iterable[_Union[_layer_pb2.Layer, _Mapping]]] = ...) -> None: ...
+
+class ListSessionsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListSessionsResponse(_message.Message):
+    __slots__ = ("sessions",)
+    SESSIONS_FIELD_NUMBER: _ClassVar[int]
+    sessions: _containers.RepeatedCompositeFieldContainer[Session]
+    def __init__(self, sessions: _Optional[_Iterable[_Union[Session, _Mapping]]] = ...) -> None: ...
+
+class RenewSessionRequest(_message.Message):
+    __slots__ = ("session_id",)
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    def __init__(self, session_id: _Optional[str] = ...) -> None: ...
+
+class RenewSessionResponse(_message.Message):
+    __slots__ = ("session",)
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: Session
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ...) -> None: ...
+
+class DeleteSessionRequest(_message.Message):
+    __slots__ = ("session_id",)
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    def __init__(self, session_id: _Optional[str] = ...) -> None: ...
+
+class DeleteSessionResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ExportSessionRequest(_message.Message):
+    __slots__ = ("session_id",)
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    def __init__(self, session_id: _Optional[str] = ...) -> None: ...
+
+class ExportSessionResponse(_message.Message):
+    __slots__ = ("state",)
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    state: SessionState
+    def __init__(self, state: _Optional[_Union[SessionState, _Mapping]] = ...) -> None: ...
+
+class ImportSessionRequest(_message.Message):
+    __slots__ = ("state", "lease_seconds", "label")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    LABEL_FIELD_NUMBER: _ClassVar[int]
+    state: SessionState
+    lease_seconds: float
+    label: str
+    def __init__(self, state: _Optional[_Union[SessionState, _Mapping]] = ..., lease_seconds: _Optional[float] = ..., label: _Optional[str] = ...) -> None: ...
+
+class ImportSessionResponse(_message.Message):
+    __slots__ = ("session",)
+    SESSION_FIELD_NUMBER: _ClassVar[int]
+    session: Session
+    def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ...) -> None: ...
+
+class Observation(_message.Message):
+    __slots__ = ("slot", "format", "amax")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    AMAX_FIELD_NUMBER: _ClassVar[int]
+    slot: str
+    format: _tensor_pb2.Format
+    amax: float
+    def __init__(self, slot: _Optional[str] = ..., format: _Optional[_Union[_tensor_pb2.Format, str]] = ..., amax: _Optional[float] = ...) -> None: ...
+
+class ObserveRequest(_message.Message):
+    __slots__ = ("session_id", "step", "observations")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    OBSERVATIONS_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    step: int
+    observations: _containers.RepeatedCompositeFieldContainer[Observation]
+    def __init__(self, session_id: _Optional[str] = ..., step: _Optional[int] = ..., observations: _Optional[_Iterable[_Union[Observation, _Mapping]]] = ...) -> None: ...
+
+class ObserveResponse(_message.Message):
+    __slots__ = ("nonfinite",)
+    NONFINITE_FIELD_NUMBER: _ClassVar[int]
+    nonfinite: int
+    def __init__(self, nonfinite: _Optional[int] = ...) -> None: ...
+
+class StepRequest(_message.Message):
+    __slots__ = ("session_id", "step")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    step: int
+    def __init__(self, session_id: _Optional[str] = ..., step: _Optional[int] = ...) -> None: ...
+
+class StepResponse(_message.Message):
+    __slots__ = ("step",)
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    step: int
+    def __init__(self, step: _Optional[int] = ...) -> None: ...
