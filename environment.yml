@@ -31,6 +31,7 @@ dependencies:
   - gtest=1.17
   - gmock=1.17
   - python=3.12
+  - clang-22=22.1  # For the built-in headers that clang-tidy needs.
   - clang-tools=22.1
   - buf=1.66
   - grpcurl=1.9

@@ -9,7 +9,16 @@ target_include_directories(fp8d_kernels_cpu SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DI
 target_link_libraries(fp8d_kernels_cpu
   PUBLIC absl::statusor PRIVATE absl::strings OpenMP::OpenMP_CXX ${OpenBLAS_LIBRARIES})
 
-add_library(fp8d_kernels_cuda STATIC cuda/absent.cc)
+if(FP8D_CUDA)
+  add_library(fp8d_kernels_cuda STATIC
+    cuda/cast_tiles.cu cuda/cast_rows.cu cuda/cast_flat.cu cuda/convert.cu cuda/moments.cu
+    cuda/statistics.cu cuda/backend.cc cuda/launches.cc cuda/matmul.cc cuda/stream.cc)
+  target_compile_options(fp8d_kernels_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
+  target_link_libraries(fp8d_kernels_cuda PRIVATE
+    CUDA::cudart_static absl::status_macros absl::strings ${CMAKE_DL_LIBS})
+else()
+  add_library(fp8d_kernels_cuda STATIC cuda/absent.cc)
+endif()
 target_link_libraries(fp8d_kernels_cuda PUBLIC absl::statusor)
 
 add_library(fp8d_kernels INTERFACE)

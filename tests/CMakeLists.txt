@@ -13,3 +13,4 @@ function(fp8d_test name)
 endfunction()
 
 add_subdirectory(client)
+add_subdirectory(kernels)

@@ -1,0 +1,76 @@
+#include "kernels/cuda/backend.h"
+
+#include <string>
+
+#include "absl/status/status_macros.h"
+#include "kernels/cuda/handles.h"
+#include "kernels/cuda/launches.h"
+#include "kernels/cuda/stream.h"
+
+namespace fp8d::cuda {
+namespace {
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend(int device, const cudaDeviceProp& properties)
+      : device_(device), description_(properties.name), memory_bytes_(properties.totalGlobalMem) {}
+
+  std::string name() const override { return absl::StrCat("cuda:", device_); }
+  std::string description() const override { return description_; }
+  size_t memory_bytes() const override { return memory_bytes_; }
+  bool is_host() const override { return false; }
+
+  absl::StatusOr<void*> Allocate(MemorySpace space, size_t bytes) override {
+    ABSL_RETURN_IF_ERROR(Check(cudaSetDevice(device_), "selecting the GPU"));
+    // Kernels read whole 16-byte pieces at a tensor's ragged end.
+    bytes = RoundUp(static_cast<int64_t>(bytes), 16);
+    const bool pinned = space == MemorySpace::kStaging;
+    void* memory = nullptr;
+    ABSL_RETURN_IF_ERROR(
+        Check(pinned ? cudaMallocHost(&memory, bytes) : cudaMalloc(&memory, bytes),
+              absl::StrCat(name(), ": taking ", bytes, pinned ? " pinned bytes" : " bytes")));
+    return memory;
+  }
+
+  void Free(MemorySpace space, void* memory) override {
+    cudaSetDevice(device_);
+    space == MemorySpace::kStaging ? cudaFreeHost(memory) : cudaFree(memory);
+  }
+
+  size_t ScratchBytes(const Source& source, Group group) const override {
+    return CastScratchBytes(source, group);
+  }
+
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override { return cuda::NewStream(device_); }
+
+ private:
+  const int device_;
+  const std::string description_;
+  const size_t memory_bytes_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Backend>> NewBackend(int index) {
+  int driver = 0;
+  cudaDriverGetVersion(&driver);
+  if (driver == 0) return absl::NotFoundError("no NVIDIA driver is installed");
+  int count = 0;
+  const cudaError_t error = cudaGetDeviceCount(&count);
+  if (error != cudaErrorNoDevice && error != cudaErrorStubLibrary) {
+    ABSL_RETURN_IF_ERROR(Check(error, "starting CUDA 13, which needs driver 580 or later"));
+  }
+  if (index >= count) {
+    return absl::NotFoundError(absl::StrCat("CUDA sees ", count, count == 1 ? " GPU" : " GPUs"));
+  }
+  cudaDeviceProp properties{};
+  ABSL_RETURN_IF_ERROR(Check(cudaGetDeviceProperties(&properties, index), "reading the GPU"));
+  if (properties.major * 10 + properties.minor < 89) {
+    return absl::NotFoundError(absl::StrCat(properties.name, " has compute capability ",
+                                            properties.major, ".", properties.minor,
+                                            ", but FP8 needs 8.9 or later"));
+  }
+  return std::make_unique<CudaBackend>(index, properties);
+}
+
+}  // namespace fp8d::cuda

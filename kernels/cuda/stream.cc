@@ -1,0 +1,215 @@
+#include "kernels/cuda/stream.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+#include <utility>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "kernels/cuda/handles.h"
+#include "kernels/cuda/launches.h"
+#include "kernels/cuda/matmul.h"
+
+namespace fp8d::cuda {
+namespace {
+
+// Pinned and device memory in pairs, through which batches' tasks reach the GPU. It grows to what
+// the largest call has needed, and is then reused.
+class TaskMemory {
+ public:
+  struct Pair {
+    std::byte* host;
+    std::byte* device;
+  };
+
+  absl::StatusOr<Pair> Take(size_t bytes) {
+    bytes = RoundUp(static_cast<int64_t>(bytes), 256);
+    while (current_ < chunks_.size() && used_ + bytes > chunks_[current_].size) {
+      ++current_;
+      used_ = 0;
+    }
+    if (current_ == chunks_.size()) {
+      Chunk chunk{.size = std::max<size_t>(bytes, 4 << 20)};
+      void* memory = nullptr;
+      ABSL_RETURN_IF_ERROR(Check(cudaMallocHost(&memory, chunk.size), "pinning a task table"));
+      chunk.host.reset(memory);
+      ABSL_RETURN_IF_ERROR(Check(cudaMalloc(&memory, chunk.size), "allocating a task table"));
+      chunk.device.reset(memory);
+      chunks_.push_back(std::move(chunk));
+    }
+    const Chunk& chunk = chunks_[current_];
+    const size_t offset = std::exchange(used_, used_ + bytes);
+    return Pair{static_cast<std::byte*>(chunk.host.get()) + offset,
+                static_cast<std::byte*>(chunk.device.get()) + offset};
+  }
+
+  void Reset() { current_ = used_ = 0; }
+
+ private:
+  struct Chunk {
+    size_t size;
+    PinnedMemory host;
+    DeviceMemory device;
+  };
+
+  std::vector<Chunk> chunks_;
+  size_t current_ = 0;
+  size_t used_ = 0;
+};
+
+class CudaStream final : public Stream {
+ public:
+  // `owned` is null for a borrowed stream, which is not timed.
+  CudaStream(int device, cudaStream_t stream, OwnedStream owned,
+             std::unique_ptr<Multiplier> multiplier)
+      : device_(device),
+        stream_(stream),
+        owned_(std::move(owned)),
+        multiplier_(std::move(multiplier)) {}
+
+  void Copy(void* to, const void* from, size_t bytes) override {
+    Do([&] {
+      return Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "a copy");
+    });
+  }
+
+  void Zero(void* device, size_t bytes) override {
+    Do([&] { return Check(cudaMemsetAsync(device, 0, bytes, stream_), "zeroing memory"); });
+  }
+
+  void Cast(std::span<const CastJob> jobs) override { LaunchAll(PlanLaunches(jobs)); }
+  void Convert(std::span<const ConvertJob> jobs) override { LaunchAll(PlanLaunches(jobs)); }
+
+  void Matmul(const MatmulJob& job) override {
+    Do([&]() -> absl::Status {
+      ABSL_ASSIGN_OR_RETURN(Multiplier::Product product, multiplier_->Prepare(job));
+      return Timed(Kernel::kMatmul, [&] { return product(stream_); });
+    });
+  }
+
+  void Mark() override {
+    if (owned_ == nullptr) return;
+    marks_.push_back(events_used_);
+    Do([&] { return Record(); });
+  }
+
+  absl::StatusOr<Timeline> Finish() override {
+    const absl::Status launched = std::exchange(status_, absl::OkStatus());
+    const auto marks = std::exchange(marks_, {});
+    const auto launches = std::exchange(launches_, {});
+    events_used_ = 0;
+    tasks_.Reset();
+    // An error that comes from running work poisons the whole CUDA context.
+    if (const absl::Status ran = Check(cudaStreamSynchronize(stream_), "running kernels");
+        !ran.ok()) {
+      return absl::UnavailableError(
+          absl::StrCat("cuda:", device_, " has failed while ", ran.message()));
+    }
+    ABSL_RETURN_IF_ERROR(launched);
+    Timeline timeline;
+    for (const size_t event : marks) timeline.marks.push_back(Seconds(0, event));
+    for (const auto& [kernel, event] : launches) {
+      timeline.kernels.push_back({kernel, Seconds(0, event), Seconds(event, event + 1)});
+    }
+    return timeline;
+  }
+
+ private:
+  // Runs a step unless an earlier one has failed.
+  template <typename Step>
+  void Do(Step step) {
+    if (status_.ok()) status_ = Check(cudaSetDevice(device_), "selecting the GPU");
+    if (status_.ok()) status_ = step();
+  }
+
+  absl::Status Record() {
+    if (events_used_ == events_.size()) {
+      cudaEvent_t event = nullptr;
+      ABSL_RETURN_IF_ERROR(Check(cudaEventCreate(&event), "making an event"));
+      events_.emplace_back(event);
+    }
+    return Check(cudaEventRecord(events_[events_used_++].get(), stream_), "recording an event");
+  }
+
+  double Seconds(size_t from, size_t to) const {
+    float milliseconds = 0;
+    if (from != to) cudaEventElapsedTime(&milliseconds, events_[from].get(), events_[to].get());
+    return milliseconds * 1e-3;
+  }
+
+  template <typename Step>
+  absl::Status Timed(Kernel kernel, Step launch) {
+    if (owned_ == nullptr) return launch();
+    launches_.emplace_back(kernel, events_used_);
+    ABSL_RETURN_IF_ERROR(Record());
+    ABSL_RETURN_IF_ERROR(launch());
+    return Record();
+  }
+
+  template <typename Task>
+  void LaunchAll(const std::vector<Launch<Task>>& launches) {
+    for (const Launch<Task>& launch : launches) Do([&] { return LaunchOne(launch); });
+  }
+
+  template <typename Task>
+  absl::Status LaunchOne(const Launch<Task>& launch) {
+    const std::vector<Task>& tasks = launch.tasks;
+    Batch<Task> batch{.count = static_cast<int>(tasks.size()), .lone = tasks.front()};
+    uint64_t blocks = tasks.front().blocks;
+    if (tasks.size() > 1) {
+      const size_t task_bytes = tasks.size() * sizeof(Task);
+      const size_t bytes = task_bytes + tasks.size() * sizeof(uint32_t);
+      ABSL_ASSIGN_OR_RETURN(const TaskMemory::Pair memory, tasks_.Take(bytes));
+      std::memcpy(memory.host, tasks.data(), task_bytes);
+      auto* ends = reinterpret_cast<uint32_t*>(memory.host + task_bytes);
+      blocks = 0;
+      for (const Task& task : tasks) *ends++ = static_cast<uint32_t>(blocks += task.blocks);
+      ABSL_RETURN_IF_ERROR(
+          Check(cudaMemcpyAsync(memory.device, memory.host, bytes, cudaMemcpyHostToDevice, stream_),
+                "copying a task table"));
+      batch.tasks = reinterpret_cast<const Task*>(memory.device);
+      batch.ends = reinterpret_cast<const uint32_t*>(memory.device + task_bytes);
+    }
+    if (blocks > std::numeric_limits<int32_t>::max()) {
+      return absl::ResourceExhaustedError("the batch is too large for one launch; split it");
+    }
+    void* arguments[] = {&batch};
+    return Timed(launch.label, [&] {
+      return Check(cudaLaunchKernel(launch.function, static_cast<uint32_t>(blocks), launch.threads,
+                                    arguments, 0, stream_),
+                   Name(launch.label));
+    });
+  }
+
+  const int device_;
+  cudaStream_t stream_;
+  OwnedStream owned_;
+  std::unique_ptr<Multiplier> multiplier_;
+  TaskMemory tasks_;
+  absl::Status status_;
+  std::vector<OwnedEvent> events_;
+  size_t events_used_ = 0;
+  // Indices into `events_`. A launch's second event follows its first.
+  std::vector<size_t> marks_;
+  std::vector<std::pair<Kernel, size_t>> launches_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Stream>> NewStream(int device) {
+  ABSL_RETURN_IF_ERROR(Check(cudaSetDevice(device), "selecting the GPU"));
+  ABSL_ASSIGN_OR_RETURN(auto multiplier, Multiplier::Create());
+  cudaStream_t stream = nullptr;
+  ABSL_RETURN_IF_ERROR(
+      Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream"));
+  return std::make_unique<CudaStream>(device, stream, OwnedStream(stream), std::move(multiplier));
+}
+
+absl::StatusOr<std::unique_ptr<Stream>> BorrowStream(int device, CUstream_st* stream) {
+  ABSL_RETURN_IF_ERROR(Check(cudaSetDevice(device), "selecting the GPU"));
+  ABSL_ASSIGN_OR_RETURN(auto multiplier, Multiplier::Create());
+  return std::make_unique<CudaStream>(device, stream, nullptr, std::move(multiplier));
+}
+
+}  // namespace fp8d::cuda

@@ -1,0 +1,47 @@
+// Turns a run-time Variant into template arguments.
+
+#ifndef FP8D_KERNELS_CUDA_VARIANTS_CUH_
+#define FP8D_KERNELS_CUDA_VARIANTS_CUH_
+
+#include <type_traits>
+
+#include "kernels/cuda/tasks.h"
+
+namespace fp8d::cuda {
+
+// Returns choose(std::integral_constant) for the one of kFirst, kRest... that equals `value`. The
+// last stands for every other value too.
+template <auto kFirst, auto... kRest, typename Choose>
+const void* Switch(decltype(kFirst) value, Choose choose) {
+  if constexpr (sizeof...(kRest) > 0) {
+    if (value != kFirst) return Switch<kRest...>(value, choose);
+  }
+  return choose(std::integral_constant<decltype(kFirst), kFirst>());
+}
+
+// Returns choose(dtype, aligned).
+template <typename Choose>
+const void* SwitchInput(Variant variant, Choose choose) {
+  return Switch<DType::kFp32, DType::kBf16, DType::kFp16>(variant.dtype, [&](auto dtype) {
+    return Switch<true, false>(variant.aligned,
+                               [&](auto aligned) { return choose(dtype, aligned); });
+  });
+}
+
+// Returns choose(dtype, aligned, producer). Both norms share the code of kRmsNorm.
+template <typename Choose>
+const void* SwitchVariant(Variant variant, Choose choose) {
+  return SwitchInput(variant, [&](auto dtype, auto aligned) {
+    return Switch<Producer::kNone, Producer::kSwiGlu, Producer::kRmsNorm>(
+        variant.producer, [&](auto producer) { return choose(dtype, aligned, producer); });
+  });
+}
+
+template <typename Task>
+const void* Address(void (*kernel)(Batch<Task>)) {
+  return reinterpret_cast<const void*>(kernel);
+}
+
+}  // namespace fp8d::cuda
+
+#endif  // FP8D_KERNELS_CUDA_VARIANTS_CUH_

@@ -1,0 +1,48 @@
+#ifndef FP8D_TESTS_KERNELS_CAST_CASE_H_
+#define FP8D_TESTS_KERNELS_CAST_CASE_H_
+
+#include <optional>
+#include <vector>
+
+#include "tests/kernels/fixture.h"
+
+namespace fp8d {
+
+struct TargetCase {
+  ScaleRule rule;
+  Group group;
+  float tensor_scale = 0;
+  // If above 0, each group is given a scale of up to 8 times this.
+  float given_scale = 0;
+  bool data = true;
+  bool transposed = false;
+};
+
+// A cast in host memory. Matrices have `pad` spare elements a row and start `skew` elements past an
+// aligned address. Empty tensors are absent.
+struct CastCase {
+  int64_t rows = 1;
+  int64_t cols = 1;
+  DType dtype = DType::kFp32;
+  int64_t pad = 0;
+  int64_t skew = 0;
+  Bytes input;
+  TargetCase target;
+  bool statistics = false;
+
+  Producer producer = Producer::kNone;
+  Bytes second;
+  DType vector_dtype = DType::kFp32;
+  Bytes weight;
+  Bytes bias;
+
+  int64_t stored_size() const { return rows * (cols + pad); }
+};
+
+// Runs the cases as one batch and compares every output with the reference: exactly, or within the
+// bounds of docs/numerics.md for a producer. Returns the batch's timeline.
+Timeline CheckCasts(KernelTest& test, const std::vector<CastCase>& cases);
+
+}  // namespace fp8d
+
+#endif  // FP8D_TESTS_KERNELS_CAST_CASE_H_

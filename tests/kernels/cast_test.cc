@@ -1,0 +1,165 @@
+#include "tests/kernels/cast_case.h"
+
+namespace fp8d {
+namespace {
+
+FP8D_KERNEL_SUITE(Casts);
+
+constexpr int64_t kSides[] = {1, 2, 7, 8, 15, 19, 32, 111, 128, 129, 136, 256, 264, 385};
+constexpr Producer kProducers[] = {Producer::kLayerNorm, Producer::kRmsNorm, Producer::kSwiGlu};
+
+TargetCase RandomTarget(KernelTest& test, Group group, double deviation) {
+  TargetCase t{{test.Pick(kFormats), test.Below(4) == 0, group == kMxGroup}, group};
+  if (test.Below(3) == 0 && group != kMxGroup) {
+    (group.is_tensor() ? t.tensor_scale : t.given_scale) =
+        static_cast<float>(reference::Largest(t.rule.format) / deviation / 3);
+  }
+  t.transposed = test.Below(2) == 0;
+  t.data = !t.transposed || test.Below(2) == 0;
+  return t;
+}
+
+CastCase RandomCase(KernelTest& test, int64_t rows, int64_t cols, Group group,
+                    Producer producer = Producer::kNone) {
+  CastCase c{rows, cols, test.Pick(kWideTypes), test.Pick({0, 0, 0, 8, 3}),
+             test.Pick({0, 0, 0, 0, 0, 1, 2, 3, 4, 7})};
+  const double deviation = producer == Producer::kNone ? test.Pick({1e-6, 0.02, 1.0, 300.0}) : 2;
+  c.input = test.Normal(c.dtype, c.stored_size(), deviation, deviation / 4);
+  c.target = RandomTarget(test, group, deviation);
+  c.statistics = test.Below(4) == 0;
+  c.producer = producer;
+  if (producer == Producer::kNone) {
+    for (int64_t i = test.Pick({0, 0, 1, 9}); i > 0; --i) {
+      reference::Put(c.input, c.dtype, test.Below(c.stored_size()),
+                     test.Pick({reference::kNan, reference::kInfinity, -reference::kInfinity}));
+    }
+    return c;
+  }
+  const bool norm = producer != Producer::kSwiGlu;
+  c.vector_dtype = test.Pick(kWideTypes);
+  if (!norm || test.Below(2) == 0) c.second = test.Normal(c.dtype, c.stored_size());
+  if (norm && test.Below(3) > 0) c.weight = test.Normal(c.vector_dtype, cols, 0.2, 1);
+  if (norm && test.Below(2) == 0) c.bias = test.Normal(c.vector_dtype, cols, 0.2);
+  return c;
+}
+
+TEST_P(Casts, RandomShapesStridesTypesAndGroups) {
+  for (int round = 0; round < 30; ++round) {
+    std::vector<CastCase> batch(Pick({1, 1, 1, 40}));
+    for (CastCase& c : batch) c = RandomCase(*this, Pick(kSides), Pick(kSides), Pick(kGroups));
+    CheckCasts(*this, batch);
+  }
+}
+
+TEST_P(Casts, RandomProducers) {
+  for (int round = 0; round < 30; ++round) {
+    std::vector<CastCase> batch(Pick({1, 1, 1, 30}));
+    for (CastCase& c : batch) {
+      c = RandomCase(*this, Pick(kSides), Pick({15, 64, 111, 264, 512}), Pick(kGroups),
+                     Pick(kProducers));
+    }
+    CheckCasts(*this, batch);
+  }
+}
+
+TEST_P(Casts, WideRows) {
+  std::vector<CastCase> batch;
+  for (const int64_t cols : {989, 4096, 4099, 14336, 32768, 32776, 65536}) {
+    for (const Group group : {kTensorGroup, kRowGroup, kMxGroup}) {
+      for (const Producer producer : {Producer::kNone, Pick(kProducers), Pick(kProducers)}) {
+        batch.push_back(RandomCase(*this, 3, cols, group, producer));
+        if (Below(4) > 0) batch.back().target = {batch.back().target.rule, group};
+      }
+    }
+  }
+  CheckCasts(*this, batch);
+}
+
+// More tiles than the GPU measures ahead of casting, in strips of which the last is narrow.
+TEST_P(Casts, GroupsThatSpanManyTiles) {
+  if (GetParam() == std::string("portable")) GTEST_SKIP() << "no different from cpu";
+  CastCase c{.rows = 3208, .cols = 3144, .dtype = DType::kBf16};
+  c.input = Normal(c.dtype, c.stored_size());
+  for (const Group group : {kTensorGroup, kRowGroup, kColumnGroup}) {
+    c.target = {.group = group, .transposed = true};
+    CheckCasts(*this, {c});
+  }
+}
+
+TEST_P(Casts, ZerosAndALoneValueGiveFiniteScales) {
+  CastCase c{.rows = 256, .cols = 256, .input = Bytes(256 * 256 * sizeof(float))};
+  for (const double lone : {0.0, 3.0}) {
+    reference::Put(c.input, c.dtype, 200 * 256 + 77, lone);
+    for (const Group group : kGroups) {
+      c.target = {{.e8m0 = group == kMxGroup}, group};
+      CheckCasts(*this, {c});
+    }
+  }
+}
+
+TEST_P(Casts, ANormOfALargeMeanLosesNoPrecision) {
+  for (const bool transposed : {false, true}) {
+    CheckCasts(*this, {{.rows = 8,
+                        .cols = 4096,
+                        .input = Normal(DType::kFp32, 8 * 4096, 1, 30),
+                        .target = {.transposed = transposed},
+                        .producer = Producer::kLayerNorm}});
+  }
+}
+
+TEST_P(Casts, ANonfiniteInputSpoilsOnlyItsRowOfANorm) {
+  for (const bool transposed : {false, true}) {
+    CastCase c{.rows = 9, .cols = 111, .input = Normal(DType::kFp32, 9 * 111)};
+    c.producer = Producer::kLayerNorm;
+    c.target.transposed = transposed;
+    reference::Put(c.input, c.dtype, 4 * 111 + 5, reference::kInfinity);
+    CheckCasts(*this, {c});
+  }
+}
+
+TEST_P(Casts, ABatchTakesAFixedNumberOfLaunches) {
+  for (const bool payload : {false, true}) {
+    std::vector<CastCase> batch(300);
+    for (CastCase& c : batch) {
+      c = {.rows = 1 + Below(40), .cols = 8 * (1 + Below(90)), .dtype = DType::kBf16};
+      c.input = Normal(c.dtype, c.stored_size());
+      c.target.data = payload;
+    }
+    const Timeline timeline = CheckCasts(*this, batch);
+    if (!backend().is_host()) {
+      EXPECT_EQ(timeline.kernels.size(), payload ? 2 : 1);
+    }
+  }
+}
+
+TEST_P(Casts, MoreThanTwoToThe31Elements) {
+  if (GetParam() == std::string("portable")) GTEST_SKIP() << "no different from cpu";
+  constexpr int64_t kRows = 65537;
+  constexpr int64_t kCols = 32768;
+  constexpr int64_t kLast = kRows * kCols - 1;
+  constexpr uint16_t kSeven = 0x40E0;
+  uint8_t* input = Allocate(2 * kRows * kCols);
+  uint8_t* payload = Allocate(kRows * kCols);
+  stream().Zero(input, 2 * kRows * kCols);
+  stream().Copy(input + 2 * kLast, &kSeven, sizeof kSeven);
+  for (const auto& [group, transposed] :
+       {std::pair(kTensorGroup, false), {kRowGroup, false}, {kColumnGroup, true}}) {
+    const int64_t groups = group.Count(kRows, kCols);
+    CastJob job{
+        .source = {.rows = kRows, .cols = kCols, .dtype = DType::kBf16, .input = {input, kCols}},
+        .target = {.layout = ScaleLayout::RowMajor(group, kCols),
+                   .scale = Poisoned<float>(groups),
+                   .tally = Zeroed<Tally>()}};
+    (transposed ? job.target.transposed : job.target.data) = {payload, transposed ? kRows : kCols};
+    job.scratch = Zeroed<uint8_t>(backend().ScratchBytes(job.source, group));
+    Bytes last(2, kPoison);
+    stream().Copy(payload + kLast - 1, last.data(), last.size());
+    stream().Cast({{job}});
+    stream().Copy(last.data(), payload + kLast - 1, last.size());
+    EXPECT_EQ(Download(job.target.scale, groups).back(), 64) << Name(group);
+    EXPECT_EQ(last, (Bytes{0, 0x7E})) << Name(group);
+  }
+}
+
+}  // namespace
+}  // namespace fp8d
