@@ -83,8 +83,9 @@ class _PyTorch:
         return str(value.dtype).removeprefix("torch.")
 
     def view(self, value: Any, dtype: DType) -> NDArray[Any]:
-        storage = getattr(self._torch, dtype.storage.type.__name__)
-        array: NDArray[Any] = value.detach().resolve_neg().view(storage).cpu().numpy()
+        if dtype.storage.kind != "f":
+            value = value.view(getattr(self._torch, dtype.storage.type.__name__))
+        array: NDArray[Any] = value.numpy(force=True)
         return array
 
     def native_type(self, dtype: DType) -> Any:

@@ -63,7 +63,7 @@ class Quantized:
     statistics: Statistics | None = None
 
     def dequantize(self, dtype: object = "fp32") -> Array:
-        """payload * scale_inv, rounded once to `dtype`. Needs no server, and gives its bits."""
+        """payload * scale_inv, rounded once to `dtype`: the server's result, computed locally."""
         result_type = float_type(dtype)
         payload, framework = load_payload(self, "tensor")
         scale_inv = load(self.scale_inv, "scale_inv", [FP32]).array
