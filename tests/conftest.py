@@ -28,13 +28,15 @@ STOP_SECONDS = 30
 class Server:
     """A server process, with a client and a plain stub connected to it."""
 
-    def __init__(self, device, **flags):
+    def __init__(self, device, bin_dir=BIN_DIR, env=None, **flags):
         flags = {"listen": "127.0.0.1:0", "metrics_listen": "127.0.0.1:0", "device": device} | flags
-        command = [BIN_DIR / "fp8d", *(f"--{name}={value}" for name, value in flags.items())]
+        command = [bin_dir / "fp8d", *(f"--{name}={value}" for name, value in flags.items())]
         with contextlib.ExitStack() as stack:
             self._log = stack.enter_context(tempfile.TemporaryFile())
             self.process = stack.enter_context(
-                subprocess.Popen(command, stdout=subprocess.PIPE, stderr=self._log, text=True)
+                subprocess.Popen(
+                    command, stdout=subprocess.PIPE, stderr=self._log, text=True, env=env
+                )
             )
             stack.callback(self._terminate)
             self.address, self.metrics_address, self.device = self._await_ready()

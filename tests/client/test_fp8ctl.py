@@ -13,7 +13,6 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from fp8d_process import serving
 from safetensors import safe_open
 from safetensors.torch import load_file, save, save_file
 
@@ -91,9 +90,8 @@ def in_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture(scope="module")
-def address():
-    with serving("--max_message_bytes=64KiB") as address:
-        yield address
+def address(shared_server):
+    return shared_server("auto", max_message_bytes="64KiB").address
 
 
 @pytest.fixture

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from fp8d_process import serving
 
 ROOT = Path(__file__).parents[2]
 BUILD = Path(os.environ["FP8D_BIN_DIR"]).parent
@@ -45,18 +44,18 @@ def test_tarball_loads_nothing_from_outside_but_glibc(unpacked):
         assert outside <= {"libc", "libdl", "libm", "libpthread", "librt"}
 
 
-def test_tarball_runs_with_an_empty_environment(unpacked, tmp_path):
+def test_tarball_runs_with_an_empty_environment(unpacked, tmp_path, start_server):
     np.save(tmp_path / "x.npy", np.array([7, -1], np.float32))
     command = [unpacked / "bin/fp8ctl", "quantize", "x.npy", "x.safetensors", "--json"]
     [tensor] = json.loads(run(*command, cwd=tmp_path, env={}))["tensors"]
     assert tensor["scale_max"] == 64
-    with serving(bin_dir=unpacked / "bin", env={}) as address:
-        remote = run(*command, f"--server={address}", cwd=tmp_path, env={})
+    server = start_server("auto", bin_dir=unpacked / "bin", env={})
+    remote = run(*command, f"--server={server.address}", cwd=tmp_path, env={})
     assert json.loads(remote)["tensors"] == [tensor]
     assert (unpacked / "share/fp8d/proto/fp8d/v1/service.proto").is_file()
 
 
-def check_manual_example(folder, compiler, prefixes):
+def check_manual_example(folder, compiler, prefixes, address):
     """Builds the first program of docs/cpp.md, and compares its output with the manual's."""
     manual = (ROOT / "docs/cpp.md").read_text()
     blocks = dict(reversed(re.findall(r"```(\w+)\n(.*?)```", manual, re.DOTALL)))
@@ -72,19 +71,18 @@ def check_manual_example(folder, compiler, prefixes):
         **options,
     )
     run(TOOLCHAIN / "bin/ninja", "-C", "build", **options)
-    with serving() as address:
-        assert run(folder / "build/example", address, env={}) == blocks["text"]
+    assert run(folder / "build/example", address, env={}) == blocks["text"]
 
 
-def test_find_package_in_the_tarball(unpacked, tmp_path):
+def test_find_package_in_the_tarball(unpacked, tmp_path, start_server):
     compiler = shutil.which("g++", path=os.defpath)
     if compiler is None or int(run(compiler, "-dumpversion").split(".")[0]) < 12:
         pytest.skip("needs the system's own g++, version 12 or later")
-    check_manual_example(tmp_path, compiler, [unpacked])
+    check_manual_example(tmp_path, compiler, [unpacked], start_server("auto").address)
 
 
-def test_find_package_in_an_install_tree(tmp_path):
+def test_find_package_in_an_install_tree(tmp_path, start_server):
     prefix = tmp_path / "prefix"
     run(TOOLCHAIN / "bin/cmake", "--install", BUILD, "--prefix", prefix)
     compiler = TOOLCHAIN / "bin/x86_64-conda-linux-gnu-g++"
-    check_manual_example(tmp_path, compiler, [prefix, TOOLCHAIN])
+    check_manual_example(tmp_path, compiler, [prefix, TOOLCHAIN], start_server("auto").address)
