@@ -5,6 +5,7 @@ with fp8d.connect("127.0.0.1:50051") as client, client.session() as session:
     session.step()
 """
 
+from fp8d._block import Block, BlockGradients
 from fp8d._client import Client, connect
 from fp8d._errors import (
     AlreadyExistsError,
@@ -15,28 +16,34 @@ from fp8d._errors import (
     NotFoundError,
     ResourceExhaustedError,
     SessionExpiredError,
+    StaleHandleError,
     StaleStepError,
     UnavailableError,
 )
 from fp8d._info import Device, LayerInfo, Limits, ServerInfo, SessionInfo, Slot
 from fp8d._linear import Linear
-from fp8d._producers import LayerNorm, RMSNorm, SwiGLU
-from fp8d._results import Quantized, Statistics, TensorScale
+from fp8d._producers import BLOCK_INPUT, LayerNorm, RMSNorm, SwiGLU
+from fp8d._results import Gradients, Parameters, Quantized, Statistics, TensorScale
 from fp8d._session import Session
 
 __all__ = [
+    "BLOCK_INPUT",
     "AlreadyExistsError",
+    "Block",
+    "BlockGradients",
     "Client",
     "ClosedError",
     "DeadlineExceededError",
     "Device",
     "Error",
+    "Gradients",
     "InvalidArgumentError",
     "LayerInfo",
     "LayerNorm",
     "Limits",
     "Linear",
     "NotFoundError",
+    "Parameters",
     "Quantized",
     "RMSNorm",
     "ResourceExhaustedError",
@@ -45,6 +52,7 @@ __all__ = [
     "SessionExpiredError",
     "SessionInfo",
     "Slot",
+    "StaleHandleError",
     "StaleStepError",
     "Statistics",
     "SwiGLU",

@@ -42,21 +42,13 @@ class Settings:
 
 
 @dataclass(slots=True)
-class Outcome:
-    # Keyed by the fields of Quantized.
-    tensors: dict[str, HostTensor]
-    nonfinite: int
-    clipped: int
-    statistics: Statistics | None
-
-
-@dataclass(slots=True)
 class Cast:
     name: str
     source: HostTensor
+    framework: Framework
     settings: Settings
     producer: Producer | None
-    slot: str | None
+    slot: str | None = None
     # [groups down, groups across].
     scale: HostTensor | None = None
 
@@ -70,29 +62,25 @@ class Cast:
         return table_shape(self.shape, self.settings.granularity)
 
     @property
-    def bytes_per_group(self) -> int:
-        """In the response, where scales always travel inline."""
-        return 5 if self.settings.granularity == "mx" else 12
+    def _table_bytes(self) -> int:
+        """A group's amax, and then its scale and scale_inv or its E8M0 byte."""
+        return math.prod(self.groups) * (5 if self.settings.granularity == "mx" else 12)
 
     @property
     def _has_residual(self) -> bool:
         return self.producer is not None and "residual" in self.producer.per_element
 
-    def fixed_bytes(self) -> int:
-        """At least what the item takes in either message besides its elements and scales."""
-        names = len(self.name.encode()) + len((self.slot or "").encode())
-        return ITEM_OVERHEAD + names + 6 * inline_bytes(FP32, (0, *self.source.shape))
-
     def sizes(self) -> tuple[int, int]:
         settings, groups = self.settings, math.prod(self.groups)
         up = self.source.array.nbytes + (4 * groups if self.scale else 0)
         down = math.prod(self.shape) * (settings.row_major + settings.transposed)
-        down += groups * self.bytes_per_group
+        down += self._table_bytes
         if self.producer:
             up += sum(tensor.array.nbytes for tensor in self.producer.operands.values())
         if self._has_residual:
             down += self.source.array.nbytes
-        fixed = self.fixed_bytes()
+        names = len(self.name.encode()) + len((self.slot or "").encode())
+        fixed = ITEM_OVERHEAD + names + 6 * inline_bytes(FP32, (0, *self.source.shape))
         return fixed + up, fixed + down
 
     def write(self, request: quantize_pb2.QuantizeRequest, carrier: Carrier) -> None:
@@ -113,10 +101,12 @@ class Cast:
             carrier.reserve(payload, self.shape, item.data_to)
         if self.settings.transposed:
             carrier.reserve(payload, self.shape, item.transposed_to)
+        if self.settings.granularity != "tensor":
+            carrier.reserve_bytes(self._table_bytes, item.scales_to)
 
     def read(
         self, response: quantize_pb2.QuantizeResponse, index: int, carrier: Carrier
-    ) -> Outcome:
+    ) -> Quantized:
         result = response.tensors[index]
         tensors = {
             field: carrier.take(getattr(result, field))
@@ -136,17 +126,14 @@ class Cast:
         if self.settings.statistics:
             lost = result.statistics
             statistics = Statistics(lost.flushed_share, lost.clipped_share, lost.sqnr_db)
-        return Outcome(tensors, result.nonfinite, result.clipped, statistics)
-
-    def export(self, outcome: Outcome, framework: Framework) -> Quantized:
         return Quantized(
             format=self.settings.format,
             granularity=self.settings.granularity,
             shape=self.shape,
-            nonfinite=outcome.nonfinite,
-            clipped=outcome.clipped,
-            statistics=outcome.statistics,
-            **{field: framework.export(tensor) for field, tensor in outcome.tensors.items()},
+            nonfinite=result.nonfinite,
+            clipped=result.clipped,
+            statistics=statistics,
+            **{field: self.framework.export(tensor) for field, tensor in tensors.items()},
         )
 
 

@@ -14,7 +14,7 @@ class InvalidArgumentError(Error, ValueError):
 
 
 class NotFoundError(Error):
-    """There is no such session, slot or layer."""
+    """There is no such session, slot, layer or handle."""
 
 
 class SessionExpiredError(NotFoundError):
@@ -27,6 +27,10 @@ class AlreadyExistsError(Error):
 
 class StaleStepError(Error):
     """The call's step is not the session's open step; `Session.refresh` catches up."""
+
+
+class StaleHandleError(Error):
+    """The layer's weight was replaced, or the layer freed, since the forward pass."""
 
 
 class ResourceExhaustedError(Error):
@@ -50,6 +54,7 @@ _BY_CODE: dict[grpc.StatusCode, type[Error]] = {
     grpc.StatusCode.NOT_FOUND: NotFoundError,
     grpc.StatusCode.ALREADY_EXISTS: AlreadyExistsError,
     grpc.StatusCode.ABORTED: StaleStepError,
+    grpc.StatusCode.FAILED_PRECONDITION: StaleHandleError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhaustedError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,

@@ -100,13 +100,13 @@ class _PyTorch:
         return self._torch.from_numpy(values).to(self._device, self.native_type(dtype))
 
 
-_NUMPY = _NumPy()
+NUMPY = _NumPy()
 
 
 def framework_of(value: object, label: str) -> Framework:
     """The framework that makes results of `value`'s kind, on its device."""
     if isinstance(value, np.ndarray | np.generic):
-        return _NUMPY
+        return NUMPY
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
         raise InvalidArgumentError(
@@ -115,6 +115,10 @@ def framework_of(value: object, label: str) -> Framework:
     if value.layout is not torch.strided or value.is_meta or value.is_nested:
         raise InvalidArgumentError(f"{label}: sparse, nested and meta tensors are not supported")
     return _PyTorch(torch, value.device)
+
+
+def export_all(framework: Framework, tensors: Sequence[HostTensor | None]) -> list[Array]:
+    return [None if tensor is None else framework.export(tensor) for tensor in tensors]
 
 
 def load(value: object, label: str, accepted: Sequence[DType] = FLOATS) -> HostTensor:

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from google.protobuf.message import Message
 
-from fp8d._enums import ALGORITHMS, FORMATS, RECIPES
+from fp8d._enums import ALGORITHMS, FORMATS, RECIPES, SCALINGS
+from fp8d._tensors import BY_NUMBER
 from fp8d.v1 import layer_pb2, service_pb2, session_pb2
 
 if TYPE_CHECKING:
@@ -37,6 +38,7 @@ class Limits:
     max_slots: int
     max_sessions: int
     max_session_bytes: int
+    max_session_objects: int
     max_queued_bytes: int
     max_lease_seconds: float
 
@@ -63,6 +65,7 @@ class SessionInfo:
     expires_in_seconds: float
     slot_count: int
     layer_count: int
+    handle_count: int
     memory_bytes: int
 
 
@@ -88,6 +91,13 @@ class LayerInfo:
     out_features: int
     has_bias: bool
     weight_version: int
+    weight_dtype: str
+    input_scaling: str
+    weight_scaling: str
+    grad_output_scaling: str
+    fast_output: bool
+    fast_grad_input: bool
+    fast_grad_weight: bool
 
 
 def optional(message: Message, field: str) -> Any:
@@ -130,4 +140,16 @@ def slot_info(message: session_pb2.Slot) -> Slot:
 
 
 def layer_info(message: layer_pb2.Layer) -> LayerInfo:
-    return _copy(LayerInfo, message, recipe=RECIPES.name(message.recipe))
+    options = message.options
+    return _copy(
+        LayerInfo,
+        message,
+        recipe=RECIPES.name(message.recipe),
+        weight_dtype=BY_NUMBER[message.weight_dtype].name,
+        input_scaling=SCALINGS.name(options.input_scaling),
+        weight_scaling=SCALINGS.name(options.weight_scaling),
+        grad_output_scaling=SCALINGS.name(options.grad_output_scaling),
+        fast_output=options.fast_output,
+        fast_grad_input=options.fast_grad_input,
+        fast_grad_weight=options.fast_grad_weight,
+    )

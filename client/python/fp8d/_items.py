@@ -8,6 +8,7 @@ from fp8d._batch import label_of
 from fp8d._enums import GRANULARITIES
 from fp8d._errors import InvalidArgumentError
 from fp8d._frameworks import Array, load
+from fp8d._info import LayerInfo
 from fp8d._results import Quantized, TensorScale, load_payload
 from fp8d._tensors import E8M0, FP32, DType, HostTensor, Shape
 from fp8d._transport import ITEM_OVERHEAD, Carrier, inline_bytes
@@ -115,22 +116,43 @@ class Weights:
 
 
 @dataclass(slots=True)
-class Product:
-    layer: str
-    source: HostTensor
+class _ParameterQuery:
+    """Fetches a tensor in the shape of a layer's weight, and one in the shape of its bias."""
+
+    layer: LayerInfo
     dtype: DType
-    shape: Shape
+
+    @property
+    def _shape(self) -> Shape:
+        return self.layer.out_features, self.layer.in_features
 
     def sizes(self) -> tuple[int, int]:
-        return _request_bytes(self.layer, self.source), inline_bytes(self.dtype, self.shape)
+        sent = _request_bytes(self.layer.name)
+        tensors = inline_bytes(self.dtype, self._shape) + inline_bytes(self.dtype, self._shape[:1])
+        return sent, sent + tensors
 
-    def write(self, request: layer_pb2.ForwardRequest, carrier: Carrier) -> None:
-        request.layer, request.output_dtype = self.layer, self.dtype.number
-        carrier.put(self.source, request.input)
-        carrier.reserve(self.dtype, self.shape, request.output_to)
+
+class WeightsQuery(_ParameterQuery):
+    def __init__(self, layer: LayerInfo) -> None:
+        # Another holder may have changed the weight's type, so there is room for the widest.
+        super().__init__(layer, FP32)
+
+    def write(self, request: layer_pb2.GetWeightsRequest, carrier: Carrier) -> None:
+        request.layer = self.layer.name
+        carrier.reserve(self.dtype, self._shape, request.weight_to)
 
     def read(
-        self, response: layer_pb2.ForwardResponse, _: int, carrier: Carrier
-    ) -> tuple[HostTensor, int, int]:
-        """The output, and the counts of nonfinite and of clipped elements."""
-        return carrier.take(response.output), response.nonfinite, response.clipped
+        self, response: layer_pb2.GetWeightsResponse, _: int, carrier: Carrier
+    ) -> tuple[layer_pb2.Layer, list[HostTensor | None]]:
+        return response.layer, carrier.take_fields(response, "weight", "bias")
+
+
+class GradientsQuery(_ParameterQuery):
+    def write(self, request: layer_pb2.FetchGradientsRequest, carrier: Carrier) -> None:
+        request.layer, request.dtype = self.layer.name, self.dtype.number
+        carrier.reserve(self.dtype, self._shape, request.grad_weight_to)
+
+    def read(
+        self, response: layer_pb2.FetchGradientsResponse, _: int, carrier: Carrier
+    ) -> list[HostTensor | None]:
+        return carrier.take_fields(response, "grad_weight", "grad_bias")

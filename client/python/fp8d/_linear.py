@@ -6,10 +6,14 @@ import contextlib
 from functools import partial
 from typing import TYPE_CHECKING
 
-from fp8d._errors import InvalidArgumentError, NotFoundError
-from fp8d._frameworks import Array, TensorLike, framework_of, load
+from fp8d._chain import Chain
+from fp8d._errors import NotFoundError
+from fp8d._frameworks import Array, Framework, TensorLike, export_all, framework_of
+from fp8d._handles import Handles
 from fp8d._info import LayerInfo, layer_info
-from fp8d._items import Product, Weights
+from fp8d._items import GradientsQuery, Weights, WeightsQuery
+from fp8d._plan import Stage
+from fp8d._results import Gradients, Parameters
 from fp8d._tensors import float_type
 from fp8d._transport import Transport
 from fp8d.v1 import layer_pb2
@@ -18,62 +22,115 @@ if TYPE_CHECKING:
     from fp8d._session import Session
 
 
-class Linear:
+class Linear(Chain):
     """y = x @ weight.T + bias in FP8. Made by `Session.linear` or found by `Session.layer`.
 
     Attributes:
-        info: The layer as of this object's last change to it.
-        nonfinite: The NaNs and infinities in the operands that the last forward cast.
-        clipped: The clipped elements in those operands.
+        info: The layer as of this object's last read or change of its weights.
     """
 
-    def __init__(self, transport: Transport, session: Session, info: LayerInfo) -> None:
-        self._transport = transport
-        self._stub = transport.connection.stub
-        self._session = session
+    def __init__(
+        self,
+        transport: Transport,
+        session: Session,
+        handles: Handles,
+        info: LayerInfo,
+        framework: Framework,
+    ) -> None:
+        super().__init__(transport, session, handles)
         self.info = info
-        self.nonfinite = 0
-        self.clipped = 0
+        self._framework = framework
 
     @property
     def name(self) -> str:
         return self.info.name
 
-    def forward(self, x: TensorLike, *, out_dtype: object = None, record: bool = True) -> Array:
-        """Maps [..., K] to [..., N], in `x`'s type unless `out_dtype` is given.
+    @property
+    def session_id(self) -> str:
+        return self._session.id
 
-        `record=False` leaves the layer's slots as they were, as evaluation should.
+    def forward(
+        self,
+        x: TensorLike,
+        *,
+        out_dtype: object = None,
+        record: bool = True,
+        handle: str | None = None,
+    ) -> Array:
+        """Maps [..., K] to [..., N], and keeps on the server what `backward` needs.
+
+        Args:
+            out_dtype: The output's type; `x`'s by default.
+            record: False keeps nothing and leaves the slots as they were, as evaluation should.
+            handle: Names the pass, so that several can be in flight. It replaces the last pass of
+                that name, as an unnamed pass does the last unnamed one.
         """
-        label = f'layer "{self.name}": input'
-        source, framework = load(x, label), framework_of(x, label)
-        if source.shape[-1:] != (self.info.in_features,):
-            raise InvalidArgumentError(
-                f"{label} is {source}, but its last dimension must be {self.info.in_features}"
-            )
-        dtype = source.dtype if out_dtype is None else float_type(out_dtype)
-        # A type that cannot be returned must fail before the call records an amax.
-        framework.native_type(dtype)
-        item = Product(self.name, source, dtype, (*source.shape[:-1], self.info.out_features))
-        new_request = partial(
-            layer_pb2.ForwardRequest, step=self._session.step_number, read_only=not record
-        )
-        [(output, self.nonfinite, self.clipped)] = self._transport.send(
-            self._stub.Forward, new_request, self._session.id, [item]
-        )
-        return framework.export(output)
+        return self._forward(x, out_dtype, record, handle)
 
-    def set_weights(self, weight: TensorLike | None = None, bias: TensorLike | None = None) -> None:
-        """Replaces the weight, the bias or both. Their shapes cannot change."""
-        new_request = partial(layer_pb2.SetWeightsRequest, layer=self.name)
-        [layer] = self._transport.send(
-            self._stub.SetWeights, new_request, self._session.id, [Weights(self.name, weight, bias)]
+    def backward(
+        self,
+        dy: TensorLike,
+        *,
+        handle: str | None = None,
+        accumulate: bool = False,
+        grad_input: bool = True,
+        grad_weight: bool = True,
+        grad_dtype: object = None,
+    ) -> Gradients:
+        """Returns dX, dW and db for the output's gradient, and frees the forward pass.
+
+        Args:
+            handle: As given to `forward`.
+            accumulate: Adds dW and db to FP32 sums on the server, for `fetch_gradients`.
+            grad_input: False skips dX.
+            grad_weight: False skips dW and db.
+            grad_dtype: The type of dW and db; the weight's by default. dX has the input's.
+        """
+        gradients = self._backward(dy, handle, accumulate, grad_input, grad_weight, grad_dtype)
+        return Gradients(gradients.input, *gradients.layers[0])
+
+    def fetch_gradients(
+        self, *, dtype: object = "fp32", keep: bool = False, like: TensorLike | None = None
+    ) -> Parameters:
+        """Returns the sums of dW and db, and starts them again from zero unless `keep`.
+
+        `like` is as in `weights`.
+        """
+        framework, query = self._kind(like), GradientsQuery(self.info, float_type(dtype))
+        # A type that cannot be returned must fail before the call clears the sums.
+        framework.native_type(query.dtype)
+        new_request = partial(layer_pb2.FetchGradientsRequest, keep=keep)
+        [sums] = self._transport.send(
+            self._stub.FetchGradients, new_request, self.session_id, [query]
+        )
+        return Parameters(*export_all(framework, sums))
+
+    def weights(self, *, like: TensorLike | None = None) -> Parameters:
+        """Reads the weight and the bias back, in the types that they were given in.
+
+        They are of `like`'s kind and on its device. The default is the weight that this object
+        was last given, or NumPy if there was none.
+        """
+        framework, query = self._kind(like), WeightsQuery(self.info)
+        [(layer, tensors)] = self._transport.send(
+            self._stub.GetWeights, layer_pb2.GetWeightsRequest, self.session_id, [query]
         )
         self.info = layer_info(layer)
+        return Parameters(*export_all(framework, tensors))
+
+    def set_weights(self, weight: TensorLike | None = None, bias: TensorLike | None = None) -> None:
+        """Replaces the weight, the bias or both. A new weight makes the passes in flight stale."""
+        new_request = partial(layer_pb2.SetWeightsRequest, layer=self.name)
+        [layer] = self._transport.send(
+            self._stub.SetWeights, new_request, self.session_id, [Weights(self.name, weight, bias)]
+        )
+        self.info, self._framework = layer_info(layer), self._kind(weight)
 
     def close(self) -> None:
-        """Frees the layer on the server, for every holder of the session. Its slots stay."""
-        request = layer_pb2.DeleteLayerRequest(session_id=self._session.id, layer=self.name)
+        """Frees the layer, for every holder of the session, and this one's passes. Slots stay."""
+        request = layer_pb2.DeleteLayerRequest(session_id=self.session_id, layer=self.name)
         with contextlib.suppress(NotFoundError):
+            self.drop_handles()
             self._transport.connection.call(self._stub.DeleteLayer, request)
 
     def __repr__(self) -> str:
@@ -81,3 +138,9 @@ class Linear:
         return (
             f"<fp8d.Linear {info.name!r} {info.in_features} -> {info.out_features} {info.recipe}>"
         )
+
+    def _stages(self) -> list[Stage]:
+        return [Stage(self._handles.owner, None, self.info)]
+
+    def _kind(self, like: TensorLike | None) -> Framework:
+        return self._framework if like is None else framework_of(like, "like")

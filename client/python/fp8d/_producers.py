@@ -2,14 +2,24 @@
 
 from __future__ import annotations
 
+import enum
 import math
 from dataclasses import dataclass
 
 from fp8d._errors import InvalidArgumentError
 from fp8d._frameworks import TensorLike, load
-from fp8d._tensors import HostTensor, Shape, fold
+from fp8d._tensors import HostTensor, Shape, Spec, fold
 from fp8d._transport import Carrier
-from fp8d.v1 import quantize_pb2
+from fp8d.v1 import layer_pb2, quantize_pb2
+
+
+class BlockInput(enum.Enum):
+    """As a norm's `residual` in a block, `fp8d.BLOCK_INPUT` stands for each forward's input."""
+
+    BLOCK_INPUT = enum.auto()
+
+
+BLOCK_INPUT = BlockInput.BLOCK_INPUT
 
 
 @dataclass(frozen=True, eq=False)
@@ -19,7 +29,7 @@ class LayerNorm:
     weight: TensorLike | None = None
     bias: TensorLike | None = None
     eps: float = 1e-5
-    residual: TensorLike | None = None
+    residual: TensorLike | BlockInput | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +39,7 @@ class RMSNorm:
     weight: TensorLike | None = None
     eps: float = 1e-5
     bias: TensorLike | None = None
-    residual: TensorLike | None = None
+    residual: TensorLike | BlockInput | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,7 +67,9 @@ class Producer:
         packed = self.norm_kind is None and not self.per_element
         return (*shape[:-1], shape[-1] // 2) if packed else shape
 
-    def write(self, item: quantize_pb2.QuantizeItem, carrier: Carrier) -> None:
+    def write(
+        self, item: quantize_pb2.QuantizeItem | layer_pb2.ForwardRequest, carrier: Carrier
+    ) -> None:
         if self.norm_kind is None:
             item.swiglu.SetInParent()
         else:
@@ -67,7 +79,7 @@ class Producer:
             carrier.put(tensor.row_major(), getattr(message, field))
 
 
-def load_producer(norm: object, swiglu: object, source: HostTensor, label: str) -> Producer | None:
+def load_producer(norm: object, swiglu: object, source: Spec, label: str) -> Producer | None:
     if norm is not None and swiglu is not None:
         raise InvalidArgumentError(f"{label}: norm and swiglu cannot be combined")
     if norm is not None:
@@ -77,7 +89,7 @@ def load_producer(norm: object, swiglu: object, source: HostTensor, label: str) 
     return None
 
 
-def _load_norm(norm: object, source: HostTensor, label: str) -> Producer:
+def _load_norm(norm: object, source: Spec, label: str) -> Producer:
     if not isinstance(norm, LayerNorm | RMSNorm):
         raise InvalidArgumentError(f"{label}: norm must be an fp8d.LayerNorm or an fp8d.RMSNorm")
     if not 0 <= norm.eps < math.inf:
@@ -89,7 +101,7 @@ def _load_norm(norm: object, source: HostTensor, label: str) -> Producer:
             tensor = per_column[field] = load(value, f"{label}: the norm's {field}")
             if tensor.shape != (columns,):
                 raise InvalidArgumentError(
-                    f"{label}: the norm's {field} is {tensor}, but {source} needs [{columns}]"
+                    f"{label}: the norm's {field} is {tensor.spec}, but {source} needs [{columns}]"
                 )
     is_layer = isinstance(norm, LayerNorm)
     kind = quantize_pb2.NORM_KIND_LAYER if is_layer else quantize_pb2.NORM_KIND_RMS
@@ -98,7 +110,7 @@ def _load_norm(norm: object, source: HostTensor, label: str) -> Producer:
     )
 
 
-def _load_swiglu(swiglu: object, source: HostTensor, label: str) -> Producer:
+def _load_swiglu(swiglu: object, source: Spec, label: str) -> Producer:
     if not isinstance(swiglu, SwiGLU):
         raise InvalidArgumentError(f"{label}: swiglu must be an fp8d.SwiGLU")
     if swiglu.up is None and fold(source.shape)[1] % 2:
@@ -106,10 +118,10 @@ def _load_swiglu(swiglu: object, source: HostTensor, label: str) -> Producer:
     return Producer(None, 0.0, {}, _load_like(source, "up", swiglu.up, label))
 
 
-def _load_like(source: HostTensor, field: str, value: object, label: str) -> dict[str, HostTensor]:
+def _load_like(source: Spec, field: str, value: object, label: str) -> dict[str, HostTensor]:
     if value is None:
         return {}
     tensor = load(value, f"{label}: {field}")
-    if tensor.dtype is not source.dtype or tensor.shape != source.shape:
-        raise InvalidArgumentError(f"{label}: {field} is {tensor}, but the input is {source}")
+    if tensor.spec != source:
+        raise InvalidArgumentError(f"{label}: {field} is {tensor.spec}, but the input is {source}")
     return {field: tensor}

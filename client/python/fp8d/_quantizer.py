@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import islice
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, overload
 
-from fp8d import _bands
 from fp8d._batch import Batch, label_of
 from fp8d._cast import Cast, Settings, load_scale
 from fp8d._enums import FORMATS
@@ -113,15 +111,9 @@ class Quantizer:
                 strict=True,
             )
         ]
-        plans = [_bands.split(cast, self._transport.capacity) for cast in casts]
         new_request = partial(quantize_pb2.QuantizeRequest, step=self._step)
-        items = [band for bands in plans for band in bands]
-        sent = iter(self._transport.send(self._stub.Quantize, new_request, self._session_id, items))
-        results = []
-        for cast, bands, value in zip(casts, plans, batch.values, strict=True):
-            outcome = _bands.join(cast, bands, list(islice(sent, len(bands))))
-            results.append(cast.export(outcome, framework_of(value, cast.name)))
-        return batch.rebuild(results)
+        rpc = self._stub.Quantize
+        return batch.rebuild(self._transport.send(rpc, new_request, self._session_id, casts))
 
     @overload
     def dequantize(self, tensors: Quantized, dtype: object = ...) -> Array: ...
@@ -183,7 +175,8 @@ class Quantizer:
     ) -> Cast:
         label = label_of(self._checked_name(name))
         source = self._load(value, label)
-        cast = Cast(name, source, settings, load_producer(norm, swiglu, source, label), None)
+        producer = load_producer(norm, swiglu, source.spec, label)
+        cast = Cast(name, source, framework_of(value, label), settings, producer)
         if slot is not None:
             if not self._session_id:
                 raise InvalidArgumentError("delayed scaling needs a session; see client.session()")

@@ -1,4 +1,4 @@
-"""What casts return."""
+"""What casts and backward passes return."""
 
 from __future__ import annotations
 
@@ -31,6 +31,21 @@ class TensorScale(NamedTuple):
     scale: float
     scale_inv: float
     nonfinite: int
+
+
+class Parameters(NamedTuple):
+    """A layer's or a norm's weight and bias, or their gradients; None for what it lacks."""
+
+    weight: Array
+    bias: Array
+
+
+class Gradients(NamedTuple):
+    """dX, dW and db; None for each that was skipped or accumulated, or that the layer lacks."""
+
+    input: Array
+    weight: Array
+    bias: Array
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

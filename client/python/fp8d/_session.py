@@ -11,9 +11,11 @@ from functools import partial
 from typing import Any, SupportsFloat
 
 from fp8d import _lease, _state
-from fp8d._enums import FORMATS, RECIPES
+from fp8d._block import Block, Part
+from fp8d._enums import FORMATS, RECIPES, SCALINGS
 from fp8d._errors import ClosedError, InvalidArgumentError, NotFoundError, UnavailableError
-from fp8d._frameworks import TensorLike
+from fp8d._frameworks import NUMPY, Framework, TensorLike, framework_of
+from fp8d._handles import Handles
 from fp8d._info import LayerInfo, SessionInfo, Slot, layer_info, session_info, slot_info
 from fp8d._items import Observation, Weights
 from fp8d._linear import Linear
@@ -32,6 +34,8 @@ class Session(Quantizer):
         self._owned = owned
         self._step_lock = threading.Lock()
         self._released = threading.Event()
+        # By layer, so that looking a layer up again and again leaves no handles behind.
+        self._handles: dict[str, Handles] = {}
         if keep_alive:
             _lease.keep_alive(self._connection, session, self._released)
             # A session that was dropped without `close` must be left to expire.
@@ -83,22 +87,55 @@ class Session(Quantizer):
         weight: TensorLike,
         bias: TensorLike | None = None,
         recipe: str = "delayed",
+        *,
+        input_scaling: str | None = None,
+        weight_scaling: str | None = None,
+        grad_output_scaling: str | None = None,
+        fast_output: bool | None = None,
+        fast_grad_input: bool | None = None,
+        fast_grad_weight: bool | None = None,
     ) -> Linear:
-        """Makes a layer from a weight [N, K] and a bias [N], which stay on the server."""
+        """Makes a layer from a weight [N, K] and a bias [N], which stay on the server.
+
+        Args:
+            recipe: "delayed", "tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise" or "bf16".
+            input_scaling, weight_scaling, grad_output_scaling: "delayed" or "dynamic", for one
+                operand of the first two recipes.
+            fast_output, fast_grad_input, fast_grad_weight: Fast accumulation in one product.
+
+        An option that is left out is as the recipe says.
+        """
+        options: dict[str, Any] = {
+            "input_scaling": _scaling(input_scaling),
+            "weight_scaling": _scaling(weight_scaling),
+            "grad_output_scaling": _scaling(grad_output_scaling),
+            "fast_output": fast_output,
+            "fast_grad_input": fast_grad_input,
+            "fast_grad_weight": fast_grad_weight,
+        }
         new_request = partial(
-            layer_pb2.CreateLayerRequest, name=name, recipe=RECIPES.number(recipe)
+            layer_pb2.CreateLayerRequest, name=name, recipe=RECIPES.number(recipe), options=options
         )
         [layer] = self._transport.send(
             self._stub.CreateLayer, new_request, self.id, [Weights(name, weight, bias)]
         )
-        return Linear(self._transport, self, layer_info(layer))
+        return self._linear(layer_info(layer), framework_of(weight, name))
 
     def layer(self, name: str) -> Linear:
         """Finds a layer that any holder of the session made."""
         info = self.layers().get(name)
         if info is None:
             raise NotFoundError(f'the session has no layer "{name}"')
-        return Linear(self._transport, self, info)
+        return self._linear(info, NUMPY)
+
+    def block(self, *parts: Part) -> Block:
+        """Chains this session's layers, norms and SwiGLUs, to run in one round trip each way."""
+        return Block(self._transport, self, parts)
+
+    def drop_handles(self) -> int:
+        """Frees what every holder's forward passes have kept; returns the count of handles."""
+        request = layer_pb2.DropHandlesRequest(session_id=self.id, all=True)
+        return self._connection.call(self._stub.DropHandles, request).dropped
 
     def layers(self) -> dict[str, LayerInfo]:
         return {layer.name: layer_info(layer) for layer in self._get().layers}
@@ -145,6 +182,14 @@ class Session(Quantizer):
     def __repr__(self) -> str:
         return f"<fp8d.Session {self.id} at step {self._step}>"
 
+    def _linear(self, info: LayerInfo, framework: Framework) -> Linear:
+        handles = self._handles.setdefault(info.name, Handles(f'layer "{info.name}"', 1))
+        return Linear(self._transport, self, handles, info, framework)
+
     def _get(self, **which_slots: Any) -> session_pb2.GetSessionResponse:
         request = session_pb2.GetSessionRequest(session_id=self.id, **which_slots)
         return self._connection.call(self._stub.GetSession, request)
+
+
+def _scaling(name: str | None) -> Any:
+    return None if name is None else SCALINGS.number(name)

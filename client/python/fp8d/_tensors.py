@@ -51,6 +51,17 @@ def fold(shape: Shape) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1] if shape else 1
 
 
+@dataclass(frozen=True, slots=True)
+class Spec:
+    """A tensor without its elements."""
+
+    dtype: DType
+    shape: Shape
+
+    def __str__(self) -> str:
+        return f"{self.dtype.name} {list(self.shape)}"
+
+
 @dataclass(slots=True, eq=False)
 class HostTensor:
     dtype: DType
@@ -61,6 +72,10 @@ class HostTensor:
     def shape(self) -> Shape:
         return self.array.shape
 
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.dtype, self.shape)
+
     def reshape(self, shape: Shape) -> HostTensor:
         return HostTensor(self.dtype, self.array.reshape(shape))
 
@@ -68,13 +83,12 @@ class HostTensor:
         return self.reshape(fold(self.shape))
 
     def row_major(self) -> HostTensor:
-        return HostTensor(self.dtype, np.asarray(self.array, order="C"))
+        if self.array.flags.c_contiguous:
+            return self
+        return HostTensor(self.dtype, np.ascontiguousarray(self.array))
 
     def widen(self) -> NDArray[np.float32]:
         """The values of an FP32, BF16 or FP16 tensor."""
         if self.dtype is BF16:
             return np.asarray(self.array.astype(np.int32) << np.int32(16)).view(np.float32)
         return self.array.astype(np.float32, copy=False)
-
-    def __str__(self) -> str:
-        return f"{self.dtype.name} {list(self.shape)}"

@@ -13,6 +13,7 @@ from typing import Any, Protocol, TypeVar
 
 import grpc
 import numpy as np
+from google.protobuf.message import Message
 from numpy.typing import NDArray
 
 from fp8d._connection import Connection, Request, Response
@@ -56,6 +57,10 @@ class Carrier:
 
     def reserve(self, dtype: DType, shape: Shape, place: tensor_pb2.BufferRange) -> None:
         """Chooses where the server leaves a result; an untouched `place` means inline."""
+        self.reserve_bytes(math.prod(shape) * dtype.storage.itemsize, place)
+
+    def reserve_bytes(self, size: int, place: tensor_pb2.BufferRange) -> None:
+        pass
 
     def take(self, message: tensor_pb2.Tensor) -> HostTensor:
         """Copies a result into memory of its own."""
@@ -63,6 +68,10 @@ class Carrier:
         array = np.empty(tuple(message.shape), dtype.storage)
         self._fetch(message, array.reshape(-1).view(np.uint8))
         return HostTensor(dtype, array)
+
+    def take_fields(self, message: Message, *fields: str) -> list[HostTensor | None]:
+        """The results in these fields; None for each that is absent."""
+        return [self.take(getattr(message, f)) if message.HasField(f) else None for f in fields]
 
     def _store(self, array: NDArray[Any], message: tensor_pb2.Tensor) -> None:
         message.data = array.tobytes()
@@ -83,10 +92,19 @@ class _BufferCarrier(Carrier):
         self._call, self._stub = connection.call, connection.stub
         self._chunk = chunk
         self._cleanup = cleanup
+        self._uploaded: dict[HostTensor, tensor_pb2.Tensor] = {}
         self.session_id = session_id or self._open_session()
 
-    def reserve(self, dtype: DType, shape: Shape, place: tensor_pb2.BufferRange) -> None:
-        if size := math.prod(shape) * dtype.storage.itemsize:
+    def put(self, tensor: HostTensor, message: tensor_pb2.Tensor) -> None:
+        """A tensor that the call uses twice is uploaded once."""
+        if tensor in self._uploaded:
+            message.CopyFrom(self._uploaded[tensor])
+        else:
+            super().put(tensor, message)
+            self._uploaded[tensor] = message
+
+    def reserve_bytes(self, size: int, place: tensor_pb2.BufferRange) -> None:
+        if size:
             place.buffer_id = self._allocate(size)
 
     def _store(self, array: NDArray[Any], message: tensor_pb2.Tensor) -> None:
@@ -149,7 +167,7 @@ class Transport:
         self.connection = connection
         limits = connection.limits
         # What the items of one message may take.
-        self.capacity = min(limits.max_message_bytes, limits.max_queued_bytes) - _MESSAGE_OVERHEAD
+        self._capacity = min(limits.max_message_bytes, limits.max_queued_bytes) - _MESSAGE_OVERHEAD
 
     def send(
         self,
@@ -164,7 +182,7 @@ class Transport:
             with contextlib.ExitStack() as cleanup:
                 carrier, owner = INLINE, session_id
                 if not fits:
-                    chunk = max(1, min(_CHUNK_BYTES, self.capacity))
+                    chunk = max(1, min(_CHUNK_BYTES, self._capacity))
                     carrier = _BufferCarrier(self.connection, session_id, chunk, cleanup)
                     owner = carrier.session_id
                 request = new_request(session_id=owner)
@@ -182,10 +200,10 @@ class Transport:
         start = sent = received = 0
         for index, item in enumerate(items):
             up, down = item.sizes()
-            full = max(sent + up, received + down) > self.capacity or index - start == max_items
+            full = max(sent + up, received + down) > self._capacity or index - start == max_items
             if full and index > start:
-                yield items[start:index], max(sent, received) <= self.capacity
+                yield items[start:index], max(sent, received) <= self._capacity
                 start, sent, received = index, 0, 0
             sent, received = sent + up, received + down
         if items:
-            yield items[start:], max(sent, received) <= self.capacity
+            yield items[start:], max(sent, received) <= self._capacity

@@ -1,8 +1,10 @@
+from fp8d.v1 import quantize_pb2 as _quantize_pb2
 from fp8d.v1 import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from typing import ClassVar as _ClassVar, Mapping as _Mapping, Optional as _Optional, Union as _Union
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -11,39 +13,89 @@ class Recipe(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     RECIPE_UNSPECIFIED: _ClassVar[Recipe]
     RECIPE_DELAYED: _ClassVar[Recipe]
     RECIPE_TENSORWISE: _ClassVar[Recipe]
+    RECIPE_ROWWISE: _ClassVar[Recipe]
+    RECIPE_ROWWISE_WITH_GW_HP: _ClassVar[Recipe]
+    RECIPE_BLOCKWISE: _ClassVar[Recipe]
+    RECIPE_BF16: _ClassVar[Recipe]
+
+class Scaling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SCALING_UNSPECIFIED: _ClassVar[Scaling]
+    SCALING_DELAYED: _ClassVar[Scaling]
+    SCALING_DYNAMIC: _ClassVar[Scaling]
+
+class WeightGradient(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    WEIGHT_GRADIENT_UNSPECIFIED: _ClassVar[WeightGradient]
+    WEIGHT_GRADIENT_RETURN: _ClassVar[WeightGradient]
+    WEIGHT_GRADIENT_ACCUMULATE: _ClassVar[WeightGradient]
+    WEIGHT_GRADIENT_SKIP: _ClassVar[WeightGradient]
 RECIPE_UNSPECIFIED: Recipe
 RECIPE_DELAYED: Recipe
 RECIPE_TENSORWISE: Recipe
+RECIPE_ROWWISE: Recipe
+RECIPE_ROWWISE_WITH_GW_HP: Recipe
+RECIPE_BLOCKWISE: Recipe
+RECIPE_BF16: Recipe
+SCALING_UNSPECIFIED: Scaling
+SCALING_DELAYED: Scaling
+SCALING_DYNAMIC: Scaling
+WEIGHT_GRADIENT_UNSPECIFIED: WeightGradient
+WEIGHT_GRADIENT_RETURN: WeightGradient
+WEIGHT_GRADIENT_ACCUMULATE: WeightGradient
+WEIGHT_GRADIENT_SKIP: WeightGradient
+
+class LayerOptions(_message.Message):
+    __slots__ = ("input_scaling", "weight_scaling", "grad_output_scaling", "fast_output", "fast_grad_input", "fast_grad_weight")
+    INPUT_SCALING_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_SCALING_FIELD_NUMBER: _ClassVar[int]
+    GRAD_OUTPUT_SCALING_FIELD_NUMBER: _ClassVar[int]
+    FAST_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    FAST_GRAD_INPUT_FIELD_NUMBER: _ClassVar[int]
+    FAST_GRAD_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    input_scaling: Scaling
+    weight_scaling: Scaling
+    grad_output_scaling: Scaling
+    fast_output: bool
+    fast_grad_input: bool
+    fast_grad_weight: bool
+    def __init__(self, input_scaling: _Optional[_Union[Scaling, str]] = ..., weight_scaling: _Optional[_Union[Scaling, str]] = ..., grad_output_scaling: _Optional[_Union[Scaling, str]] = ..., fast_output: bool = ..., fast_grad_input: bool = ..., fast_grad_weight: bool = ...) -> None: ...
 
 class Layer(_message.Message):
-    __slots__ = ("name", "recipe", "in_features", "out_features", "has_bias", "weight_version")
+    __slots__ = ("name", "recipe", "in_features", "out_features", "has_bias", "weight_version", "options", "weight_dtype")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     IN_FEATURES_FIELD_NUMBER: _ClassVar[int]
     OUT_FEATURES_FIELD_NUMBER: _ClassVar[int]
     HAS_BIAS_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_DTYPE_FIELD_NUMBER: _ClassVar[int]
     name: str
     recipe: Recipe
     in_features: int
     out_features: int
     has_bias: bool
     weight_version: int
-    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, str]] = ..., in_features: _Optional[int] = ..., out_features: _Optional[int] = ..., has_bias: bool = ..., weight_version: _Optional[int] = ...) -> None: ...
+    options: LayerOptions
+    weight_dtype: _tensor_pb2.DataType
+    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, str]] = ..., in_features: _Optional[int] = ..., out_features: _Optional[int] = ..., has_bias: bool = ..., weight_version: _Optional[int] = ..., options: _Optional[_Union[LayerOptions, _Mapping]] = ..., weight_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ...) -> None: ...
 
 class CreateLayerRequest(_message.Message):
-    __slots__ = ("session_id", "name", "recipe", "weight", "bias")
+    __slots__ = ("session_id", "name", "recipe", "weight", "bias", "options")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     BIAS_FIELD_NUMBER: _ClassVar[int]
+    OPTIONS_FIELD_NUMBER: _ClassVar[int]
     session_id: str
     name: str
     recipe: Recipe
     weight: _tensor_pb2.Tensor
     bias: _tensor_pb2.Tensor
-    def __init__(self, session_id: _Optional[str] = ..., name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, str]] = ..., weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    options: LayerOptions
+    def __init__(self, session_id: _Optional[str] = ..., name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, str]] = ..., weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., options: _Optional[_Union[LayerOptions, _Mapping]] = ...) -> None: ...
 
 class CreateLayerResponse(_message.Message):
     __slots__ = ("layer",)
@@ -69,6 +121,26 @@ class SetWeightsResponse(_message.Message):
     layer: Layer
     def __init__(self, layer: _Optional[_Union[Layer, _Mapping]] = ...) -> None: ...
 
+class GetWeightsRequest(_message.Message):
+    __slots__ = ("session_id", "layer", "weight_to")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_TO_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    layer: str
+    weight_to: _tensor_pb2.BufferRange
+    def __init__(self, session_id: _Optional[str] = ..., layer: _Optional[str] = ..., weight_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ...) -> None: ...
+
+class GetWeightsResponse(_message.Message):
+    __slots__ = ("layer", "weight", "bias")
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    layer: Layer
+    weight: _tensor_pb2.Tensor
+    bias: _tensor_pb2.Tensor
+    def __init__(self, layer: _Optional[_Union[Layer, _Mapping]] = ..., weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
 class DeleteLayerRequest(_message.Message):
     __slots__ = ("session_id", "layer")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
@@ -82,7 +154,7 @@ class DeleteLayerResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class ForwardRequest(_message.Message):
-    __slots__ = ("session_id", "step", "layer", "input", "output_dtype", "read_only", "output_to")
+    __slots__ = ("session_id", "step", "layer", "input", "output_dtype", "read_only", "output_to", "keep_as", "norm", "swiglu", "return_residual_sum")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
@@ -90,6 +162,10 @@ class ForwardRequest(_message.Message):
     OUTPUT_DTYPE_FIELD_NUMBER: _ClassVar[int]
     READ_ONLY_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_TO_FIELD_NUMBER: _ClassVar[int]
+    KEEP_AS_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    SWIGLU_FIELD_NUMBER: _ClassVar[int]
+    RETURN_RESIDUAL_SUM_FIELD_NUMBER: _ClassVar[int]
     session_id: str
     step: int
     layer: str
@@ -97,14 +173,124 @@ class ForwardRequest(_message.Message):
     output_dtype: _tensor_pb2.DataType
     read_only: bool
     output_to: _tensor_pb2.BufferRange
-    def __init__(self, session_id: _Optional[str] = ..., step: _Optional[int] = ..., layer: _Optional[str] = ..., input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., output_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., read_only: bool = ..., output_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ...) -> None: ...
+    keep_as: str
+    norm: _quantize_pb2.Norm
+    swiglu: _quantize_pb2.SwiGlu
+    return_residual_sum: bool
+    def __init__(self, session_id: _Optional[str] = ..., step: _Optional[int] = ..., layer: _Optional[str] = ..., input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., output_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., read_only: bool = ..., output_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ..., keep_as: _Optional[str] = ..., norm: _Optional[_Union[_quantize_pb2.Norm, _Mapping]] = ..., swiglu: _Optional[_Union[_quantize_pb2.SwiGlu, _Mapping]] = ..., return_residual_sum: bool = ...) -> None: ...
 
 class ForwardResponse(_message.Message):
-    __slots__ = ("output", "nonfinite", "clipped")
+    __slots__ = ("output", "nonfinite", "clipped", "residual_sum")
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     NONFINITE_FIELD_NUMBER: _ClassVar[int]
     CLIPPED_FIELD_NUMBER: _ClassVar[int]
+    RESIDUAL_SUM_FIELD_NUMBER: _ClassVar[int]
     output: _tensor_pb2.Tensor
     nonfinite: int
     clipped: int
-    def __init__(self, output: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., nonfinite: _Optional[int] = ..., clipped: _Optional[int] = ...) -> None: ...
+    residual_sum: _tensor_pb2.Tensor
+    def __init__(self, output: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., nonfinite: _Optional[int] = ..., clipped: _Optional[int] = ..., residual_sum: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class FusedProducer(_message.Message):
+    __slots__ = ("handle", "grad_residual", "grad_to")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    GRAD_RESIDUAL_FIELD_NUMBER: _ClassVar[int]
+    GRAD_TO_FIELD_NUMBER: _ClassVar[int]
+    handle: str
+    grad_residual: _tensor_pb2.Tensor
+    grad_to: _tensor_pb2.BufferRange
+    def __init__(self, handle: _Optional[str] = ..., grad_residual: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grad_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ...) -> None: ...
+
+class BackwardRequest(_message.Message):
+    __slots__ = ("session_id", "step", "handle", "grad_output", "through", "defer_producer", "grad_residual", "skip_grad_input", "grad_input_to", "weight_gradient", "grad_weight_dtype", "grad_weight_to")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    GRAD_OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    THROUGH_FIELD_NUMBER: _ClassVar[int]
+    DEFER_PRODUCER_FIELD_NUMBER: _ClassVar[int]
+    GRAD_RESIDUAL_FIELD_NUMBER: _ClassVar[int]
+    SKIP_GRAD_INPUT_FIELD_NUMBER: _ClassVar[int]
+    GRAD_INPUT_TO_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_GRADIENT_FIELD_NUMBER: _ClassVar[int]
+    GRAD_WEIGHT_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    GRAD_WEIGHT_TO_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    step: int
+    handle: str
+    grad_output: _tensor_pb2.Tensor
+    through: FusedProducer
+    defer_producer: bool
+    grad_residual: _tensor_pb2.Tensor
+    skip_grad_input: bool
+    grad_input_to: _tensor_pb2.BufferRange
+    weight_gradient: WeightGradient
+    grad_weight_dtype: _tensor_pb2.DataType
+    grad_weight_to: _tensor_pb2.BufferRange
+    def __init__(self, session_id: _Optional[str] = ..., step: _Optional[int] = ..., handle: _Optional[str] = ..., grad_output: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., through: _Optional[_Union[FusedProducer, _Mapping]] = ..., defer_producer: bool = ..., grad_residual: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., skip_grad_input: bool = ..., grad_input_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ..., weight_gradient: _Optional[_Union[WeightGradient, str]] = ..., grad_weight_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., grad_weight_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ...) -> None: ...
+
+class NormGradients(_message.Message):
+    __slots__ = ("weight", "bias")
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    BIAS_FIELD_NUMBER: _ClassVar[int]
+    weight: _tensor_pb2.Tensor
+    bias: _tensor_pb2.Tensor
+    def __init__(self, weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+
+class BackwardResponse(_message.Message):
+    __slots__ = ("grad_input", "grad_weight", "grad_bias", "norm", "through_norm", "nonfinite", "clipped")
+    GRAD_INPUT_FIELD_NUMBER: _ClassVar[int]
+    GRAD_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    GRAD_BIAS_FIELD_NUMBER: _ClassVar[int]
+    NORM_FIELD_NUMBER: _ClassVar[int]
+    THROUGH_NORM_FIELD_NUMBER: _ClassVar[int]
+    NONFINITE_FIELD_NUMBER: _ClassVar[int]
+    CLIPPED_FIELD_NUMBER: _ClassVar[int]
+    grad_input: _tensor_pb2.Tensor
+    grad_weight: _tensor_pb2.Tensor
+    grad_bias: _tensor_pb2.Tensor
+    norm: NormGradients
+    through_norm: NormGradients
+    nonfinite: int
+    clipped: int
+    def __init__(self, grad_input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grad_weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grad_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., norm: _Optional[_Union[NormGradients, _Mapping]] = ..., through_norm: _Optional[_Union[NormGradients, _Mapping]] = ..., nonfinite: _Optional[int] = ..., clipped: _Optional[int] = ...) -> None: ...
+
+class FetchGradientsRequest(_message.Message):
+    __slots__ = ("session_id", "layer", "dtype", "keep", "grad_weight_to")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    LAYER_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    KEEP_FIELD_NUMBER: _ClassVar[int]
+    GRAD_WEIGHT_TO_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    layer: str
+    dtype: _tensor_pb2.DataType
+    keep: bool
+    grad_weight_to: _tensor_pb2.BufferRange
+    def __init__(self, session_id: _Optional[str] = ..., layer: _Optional[str] = ..., dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., keep: bool = ..., grad_weight_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ...) -> None: ...
+
+class FetchGradientsResponse(_message.Message):
+    __slots__ = ("grad_weight", "grad_bias", "count")
+    GRAD_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    GRAD_BIAS_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    grad_weight: _tensor_pb2.Tensor
+    grad_bias: _tensor_pb2.Tensor
+    count: int
+    def __init__(self, grad_weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grad_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., count: _Optional[int] = ...) -> None: ...
+
+class DropHandlesRequest(_message.Message):
+    __slots__ = ("session_id", "handles", "all")
+    SESSION_ID_FIELD_NUMBER: _ClassVar[int]
+    HANDLES_FIELD_NUMBER: _ClassVar[int]
+    ALL_FIELD_NUMBER: _ClassVar[int]
+    session_id: str
+    handles: _containers.RepeatedScalarFieldContainer[str]
+    all: bool
+    def __init__(self, session_id: _Optional[str] = ..., handles: _Optional[_Iterable[str]] = ..., all: bool = ...) -> None: ...
+
+class DropHandlesResponse(_message.Message):
+    __slots__ = ("dropped",)
+    DROPPED_FIELD_NUMBER: _ClassVar[int]
+    dropped: int
+    def __init__(self, dropped: _Optional[int] = ...) -> None: ...

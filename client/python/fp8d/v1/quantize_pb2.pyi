@@ -77,7 +77,7 @@ class SwiGlu(_message.Message):
     def __init__(self, up: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class QuantizeItem(_message.Message):
-    __slots__ = ("name", "input", "format", "granularity", "pow2", "layout", "delayed", "scale", "norm", "swiglu", "statistics", "data_to", "transposed_to")
+    __slots__ = ("name", "input", "format", "granularity", "pow2", "layout", "delayed", "scale", "norm", "swiglu", "statistics", "data_to", "transposed_to", "scales_to")
     NAME_FIELD_NUMBER: _ClassVar[int]
     INPUT_FIELD_NUMBER: _ClassVar[int]
     FORMAT_FIELD_NUMBER: _ClassVar[int]
@@ -91,6 +91,7 @@ class QuantizeItem(_message.Message):
     STATISTICS_FIELD_NUMBER: _ClassVar[int]
     DATA_TO_FIELD_NUMBER: _ClassVar[int]
     TRANSPOSED_TO_FIELD_NUMBER: _ClassVar[int]
+    SCALES_TO_FIELD_NUMBER: _ClassVar[int]
     name: str
     input: _tensor_pb2.Tensor
     format: _tensor_pb2.Format
@@ -104,7 +105,8 @@ class QuantizeItem(_message.Message):
     statistics: bool
     data_to: _tensor_pb2.BufferRange
     transposed_to: _tensor_pb2.BufferRange
-    def __init__(self, name: _Optional[str] = ..., input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., format: _Optional[_Union[_tensor_pb2.Format, str]] = ..., granularity: _Optional[_Union[Granularity, str]] = ..., pow2: bool = ..., layout: _Optional[_Union[Layout, str]] = ..., delayed: _Optional[_Union[DelayedScaling, _Mapping]] = ..., scale: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., norm: _Optional[_Union[Norm, _Mapping]] = ..., swiglu: _Optional[_Union[SwiGlu, _Mapping]] = ..., statistics: bool = ..., data_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ..., transposed_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ...) -> None: ...
+    scales_to: _tensor_pb2.BufferRange
+    def __init__(self, name: _Optional[str] = ..., input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., format: _Optional[_Union[_tensor_pb2.Format, str]] = ..., granularity: _Optional[_Union[Granularity, str]] = ..., pow2: bool = ..., layout: _Optional[_Union[Layout, str]] = ..., delayed: _Optional[_Union[DelayedScaling, _Mapping]] = ..., scale: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., norm: _Optional[_Union[Norm, _Mapping]] = ..., swiglu: _Optional[_Union[SwiGlu, _Mapping]] = ..., statistics: bool = ..., data_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ..., transposed_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ..., scales_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ...) -> None: ...
 
 class TensorScale(_message.Message):
     __slots__ = ("scale", "scale_inv", "amax")

@@ -9,7 +9,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class Operation(_message.Message):
-    __slots__ = ("quantize", "dequantize", "compute_scales", "observe", "step", "set_weights", "forward")
+    __slots__ = ("quantize", "dequantize", "compute_scales", "observe", "step", "set_weights", "forward", "backward", "fetch_gradients", "get_weights", "drop_handles")
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     DEQUANTIZE_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SCALES_FIELD_NUMBER: _ClassVar[int]
@@ -17,6 +17,10 @@ class Operation(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     SET_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_FIELD_NUMBER: _ClassVar[int]
+    FETCH_GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    GET_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    DROP_HANDLES_FIELD_NUMBER: _ClassVar[int]
     quantize: _quantize_pb2.QuantizeRequest
     dequantize: _quantize_pb2.DequantizeRequest
     compute_scales: _quantize_pb2.ComputeScalesRequest
@@ -24,10 +28,14 @@ class Operation(_message.Message):
     step: _session_pb2.StepRequest
     set_weights: _layer_pb2.SetWeightsRequest
     forward: _layer_pb2.ForwardRequest
-    def __init__(self, quantize: _Optional[_Union[_quantize_pb2.QuantizeRequest, _Mapping]] = ..., dequantize: _Optional[_Union[_quantize_pb2.DequantizeRequest, _Mapping]] = ..., compute_scales: _Optional[_Union[_quantize_pb2.ComputeScalesRequest, _Mapping]] = ..., observe: _Optional[_Union[_session_pb2.ObserveRequest, _Mapping]] = ..., step: _Optional[_Union[_session_pb2.StepRequest, _Mapping]] = ..., set_weights: _Optional[_Union[_layer_pb2.SetWeightsRequest, _Mapping]] = ..., forward: _Optional[_Union[_layer_pb2.ForwardRequest, _Mapping]] = ...) -> None: ...
+    backward: _layer_pb2.BackwardRequest
+    fetch_gradients: _layer_pb2.FetchGradientsRequest
+    get_weights: _layer_pb2.GetWeightsRequest
+    drop_handles: _layer_pb2.DropHandlesRequest
+    def __init__(self, quantize: _Optional[_Union[_quantize_pb2.QuantizeRequest, _Mapping]] = ..., dequantize: _Optional[_Union[_quantize_pb2.DequantizeRequest, _Mapping]] = ..., compute_scales: _Optional[_Union[_quantize_pb2.ComputeScalesRequest, _Mapping]] = ..., observe: _Optional[_Union[_session_pb2.ObserveRequest, _Mapping]] = ..., step: _Optional[_Union[_session_pb2.StepRequest, _Mapping]] = ..., set_weights: _Optional[_Union[_layer_pb2.SetWeightsRequest, _Mapping]] = ..., forward: _Optional[_Union[_layer_pb2.ForwardRequest, _Mapping]] = ..., backward: _Optional[_Union[_layer_pb2.BackwardRequest, _Mapping]] = ..., fetch_gradients: _Optional[_Union[_layer_pb2.FetchGradientsRequest, _Mapping]] = ..., get_weights: _Optional[_Union[_layer_pb2.GetWeightsRequest, _Mapping]] = ..., drop_handles: _Optional[_Union[_layer_pb2.DropHandlesRequest, _Mapping]] = ...) -> None: ...
 
 class OperationResult(_message.Message):
-    __slots__ = ("quantize", "dequantize", "compute_scales", "observe", "step", "set_weights", "forward")
+    __slots__ = ("quantize", "dequantize", "compute_scales", "observe", "step", "set_weights", "forward", "backward", "fetch_gradients", "get_weights", "drop_handles")
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     DEQUANTIZE_FIELD_NUMBER: _ClassVar[int]
     COMPUTE_SCALES_FIELD_NUMBER: _ClassVar[int]
@@ -35,6 +43,10 @@ class OperationResult(_message.Message):
     STEP_FIELD_NUMBER: _ClassVar[int]
     SET_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     FORWARD_FIELD_NUMBER: _ClassVar[int]
+    BACKWARD_FIELD_NUMBER: _ClassVar[int]
+    FETCH_GRADIENTS_FIELD_NUMBER: _ClassVar[int]
+    GET_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    DROP_HANDLES_FIELD_NUMBER: _ClassVar[int]
     quantize: _quantize_pb2.QuantizeResponse
     dequantize: _quantize_pb2.DequantizeResponse
     compute_scales: _quantize_pb2.ComputeScalesResponse
@@ -42,7 +54,11 @@ class OperationResult(_message.Message):
     step: _session_pb2.StepResponse
     set_weights: _layer_pb2.SetWeightsResponse
     forward: _layer_pb2.ForwardResponse
-    def __init__(self, quantize: _Optional[_Union[_quantize_pb2.QuantizeResponse, _Mapping]] = ..., dequantize: _Optional[_Union[_quantize_pb2.DequantizeResponse, _Mapping]] = ..., compute_scales: _Optional[_Union[_quantize_pb2.ComputeScalesResponse, _Mapping]] = ..., observe: _Optional[_Union[_session_pb2.ObserveResponse, _Mapping]] = ..., step: _Optional[_Union[_session_pb2.StepResponse, _Mapping]] = ..., set_weights: _Optional[_Union[_layer_pb2.SetWeightsResponse, _Mapping]] = ..., forward: _Optional[_Union[_layer_pb2.ForwardResponse, _Mapping]] = ...) -> None: ...
+    backward: _layer_pb2.BackwardResponse
+    fetch_gradients: _layer_pb2.FetchGradientsResponse
+    get_weights: _layer_pb2.GetWeightsResponse
+    drop_handles: _layer_pb2.DropHandlesResponse
+    def __init__(self, quantize: _Optional[_Union[_quantize_pb2.QuantizeResponse, _Mapping]] = ..., dequantize: _Optional[_Union[_quantize_pb2.DequantizeResponse, _Mapping]] = ..., compute_scales: _Optional[_Union[_quantize_pb2.ComputeScalesResponse, _Mapping]] = ..., observe: _Optional[_Union[_session_pb2.ObserveResponse, _Mapping]] = ..., step: _Optional[_Union[_session_pb2.StepResponse, _Mapping]] = ..., set_weights: _Optional[_Union[_layer_pb2.SetWeightsResponse, _Mapping]] = ..., forward: _Optional[_Union[_layer_pb2.ForwardResponse, _Mapping]] = ..., backward: _Optional[_Union[_layer_pb2.BackwardResponse, _Mapping]] = ..., fetch_gradients: _Optional[_Union[_layer_pb2.FetchGradientsResponse, _Mapping]] = ..., get_weights: _Optional[_Union[_layer_pb2.GetWeightsResponse, _Mapping]] = ..., drop_handles: _Optional[_Union[_layer_pb2.DropHandlesResponse, _Mapping]] = ...) -> None: ...
 
 class KernelTiming(_message.Message):
     __slots__ = ("kernel", "start_seconds", "seconds")

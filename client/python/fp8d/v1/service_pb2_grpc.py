@@ -15,10 +15,11 @@ class Fp8ServiceStub(object):
 
     A call that fails changes no scaling state and no layer. Its status tells the kind of fault:
     INVALID_ARGUMENT    the request is malformed, or asks for an unsupported combination
-    NOT_FOUND           no such session, slot, layer or buffer. For a session whose lease ran out,
-    the trailer "fp8d-reason" is "SESSION_EXPIRED"
+    NOT_FOUND           no such session, slot, layer, buffer or handle. For a session whose lease
+    ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
     ALREADY_EXISTS      the layer's name is taken
     ABORTED             the call's step is not the session's open step
+    FAILED_PRECONDITION the handle is stale
     RESOURCE_EXHAUSTED  a limit was reached; the message names its flag
     UNAVAILABLE         the server is stopping, or its device has failed
     """
@@ -114,6 +115,26 @@ class Fp8ServiceStub(object):
                 request_serializer=fp8d_dot_v1_dot_layer__pb2.ForwardRequest.SerializeToString,
                 response_deserializer=fp8d_dot_v1_dot_layer__pb2.ForwardResponse.FromString,
                 )
+        self.Backward = channel.unary_unary(
+                '/fp8d.v1.Fp8Service/Backward',
+                request_serializer=fp8d_dot_v1_dot_layer__pb2.BackwardRequest.SerializeToString,
+                response_deserializer=fp8d_dot_v1_dot_layer__pb2.BackwardResponse.FromString,
+                )
+        self.FetchGradients = channel.unary_unary(
+                '/fp8d.v1.Fp8Service/FetchGradients',
+                request_serializer=fp8d_dot_v1_dot_layer__pb2.FetchGradientsRequest.SerializeToString,
+                response_deserializer=fp8d_dot_v1_dot_layer__pb2.FetchGradientsResponse.FromString,
+                )
+        self.GetWeights = channel.unary_unary(
+                '/fp8d.v1.Fp8Service/GetWeights',
+                request_serializer=fp8d_dot_v1_dot_layer__pb2.GetWeightsRequest.SerializeToString,
+                response_deserializer=fp8d_dot_v1_dot_layer__pb2.GetWeightsResponse.FromString,
+                )
+        self.DropHandles = channel.unary_unary(
+                '/fp8d.v1.Fp8Service/DropHandles',
+                request_serializer=fp8d_dot_v1_dot_layer__pb2.DropHandlesRequest.SerializeToString,
+                response_deserializer=fp8d_dot_v1_dot_layer__pb2.DropHandlesResponse.FromString,
+                )
         self.CreateBuffer = channel.unary_unary(
                 '/fp8d.v1.Fp8Service/CreateBuffer',
                 request_serializer=fp8d_dot_v1_dot_buffer__pb2.CreateBufferRequest.SerializeToString,
@@ -146,10 +167,11 @@ class Fp8ServiceServicer(object):
 
     A call that fails changes no scaling state and no layer. Its status tells the kind of fault:
     INVALID_ARGUMENT    the request is malformed, or asks for an unsupported combination
-    NOT_FOUND           no such session, slot, layer or buffer. For a session whose lease ran out,
-    the trailer "fp8d-reason" is "SESSION_EXPIRED"
+    NOT_FOUND           no such session, slot, layer, buffer or handle. For a session whose lease
+    ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
     ALREADY_EXISTS      the layer's name is taken
     ABORTED             the call's step is not the session's open step
+    FAILED_PRECONDITION the handle is stale
     RESOURCE_EXHAUSTED  a limit was reached; the message names its flag
     UNAVAILABLE         the server is stopping, or its device has failed
     """
@@ -268,6 +290,34 @@ class Fp8ServiceServicer(object):
 
     def Forward(self, request, context):
         """Computes a layer's output.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Backward(self, request, context):
+        """Computes a layer's gradients.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def FetchGradients(self, request, context):
+        """Reads a layer's accumulated gradients.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetWeights(self, request, context):
+        """Reads a layer's weights.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DropHandles(self, request, context):
+        """Frees what Forward kept.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -396,6 +446,26 @@ def add_Fp8ServiceServicer_to_server(servicer, server):
                     request_deserializer=fp8d_dot_v1_dot_layer__pb2.ForwardRequest.FromString,
                     response_serializer=fp8d_dot_v1_dot_layer__pb2.ForwardResponse.SerializeToString,
             ),
+            'Backward': grpc.unary_unary_rpc_method_handler(
+                    servicer.Backward,
+                    request_deserializer=fp8d_dot_v1_dot_layer__pb2.BackwardRequest.FromString,
+                    response_serializer=fp8d_dot_v1_dot_layer__pb2.BackwardResponse.SerializeToString,
+            ),
+            'FetchGradients': grpc.unary_unary_rpc_method_handler(
+                    servicer.FetchGradients,
+                    request_deserializer=fp8d_dot_v1_dot_layer__pb2.FetchGradientsRequest.FromString,
+                    response_serializer=fp8d_dot_v1_dot_layer__pb2.FetchGradientsResponse.SerializeToString,
+            ),
+            'GetWeights': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetWeights,
+                    request_deserializer=fp8d_dot_v1_dot_layer__pb2.GetWeightsRequest.FromString,
+                    response_serializer=fp8d_dot_v1_dot_layer__pb2.GetWeightsResponse.SerializeToString,
+            ),
+            'DropHandles': grpc.unary_unary_rpc_method_handler(
+                    servicer.DropHandles,
+                    request_deserializer=fp8d_dot_v1_dot_layer__pb2.DropHandlesRequest.FromString,
+                    response_serializer=fp8d_dot_v1_dot_layer__pb2.DropHandlesResponse.SerializeToString,
+            ),
             'CreateBuffer': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateBuffer,
                     request_deserializer=fp8d_dot_v1_dot_buffer__pb2.CreateBufferRequest.FromString,
@@ -433,10 +503,11 @@ class Fp8Service(object):
 
     A call that fails changes no scaling state and no layer. Its status tells the kind of fault:
     INVALID_ARGUMENT    the request is malformed, or asks for an unsupported combination
-    NOT_FOUND           no such session, slot, layer or buffer. For a session whose lease ran out,
-    the trailer "fp8d-reason" is "SESSION_EXPIRED"
+    NOT_FOUND           no such session, slot, layer, buffer or handle. For a session whose lease
+    ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
     ALREADY_EXISTS      the layer's name is taken
     ABORTED             the call's step is not the session's open step
+    FAILED_PRECONDITION the handle is stale
     RESOURCE_EXHAUSTED  a limit was reached; the message names its flag
     UNAVAILABLE         the server is stopping, or its device has failed
     """
@@ -727,6 +798,74 @@ class Fp8Service(object):
         return grpc.experimental.unary_unary(request, target, '/fp8d.v1.Fp8Service/Forward',
             fp8d_dot_v1_dot_layer__pb2.ForwardRequest.SerializeToString,
             fp8d_dot_v1_dot_layer__pb2.ForwardResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def Backward(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/fp8d.v1.Fp8Service/Backward',
+            fp8d_dot_v1_dot_layer__pb2.BackwardRequest.SerializeToString,
+            fp8d_dot_v1_dot_layer__pb2.BackwardResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def FetchGradients(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/fp8d.v1.Fp8Service/FetchGradients',
+            fp8d_dot_v1_dot_layer__pb2.FetchGradientsRequest.SerializeToString,
+            fp8d_dot_v1_dot_layer__pb2.FetchGradientsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def GetWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/fp8d.v1.Fp8Service/GetWeights',
+            fp8d_dot_v1_dot_layer__pb2.GetWeightsRequest.SerializeToString,
+            fp8d_dot_v1_dot_layer__pb2.GetWeightsResponse.FromString,
+            options, channel_credentials,
+            insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
+
+    @staticmethod
+    def DropHandles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(request, target, '/fp8d.v1.Fp8Service/DropHandles',
+            fp8d_dot_v1_dot_layer__pb2.DropHandlesRequest.SerializeToString,
+            fp8d_dot_v1_dot_layer__pb2.DropHandlesResponse.FromString,
             options, channel_credentials,
             insecure, call_credentials, compression, wait_for_ready, timeout, metadata)
 

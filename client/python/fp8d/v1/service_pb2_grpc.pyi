@@ -27,10 +27,11 @@ class Fp8ServiceStub:
 
     A call that fails changes no scaling state and no layer. Its status tells the kind of fault:
       INVALID_ARGUMENT    the request is malformed, or asks for an unsupported combination
-      NOT_FOUND           no such session, slot, layer or buffer. For a session whose lease ran out,
-                          the trailer "fp8d-reason" is "SESSION_EXPIRED"
+      NOT_FOUND           no such session, slot, layer, buffer or handle. For a session whose lease
+                          ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
       ALREADY_EXISTS      the layer's name is taken
       ABORTED             the call's step is not the session's open step
+      FAILED_PRECONDITION the handle is stale
       RESOURCE_EXHAUSTED  a limit was reached; the message names its flag
       UNAVAILABLE         the server is stopping, or its device has failed
     """
@@ -138,6 +139,30 @@ class Fp8ServiceStub:
     ]
     """Computes a layer's output."""
 
+    Backward: grpc.UnaryUnaryMultiCallable[
+        fp8d.v1.layer_pb2.BackwardRequest,
+        fp8d.v1.layer_pb2.BackwardResponse,
+    ]
+    """Computes a layer's gradients."""
+
+    FetchGradients: grpc.UnaryUnaryMultiCallable[
+        fp8d.v1.layer_pb2.FetchGradientsRequest,
+        fp8d.v1.layer_pb2.FetchGradientsResponse,
+    ]
+    """Reads a layer's accumulated gradients."""
+
+    GetWeights: grpc.UnaryUnaryMultiCallable[
+        fp8d.v1.layer_pb2.GetWeightsRequest,
+        fp8d.v1.layer_pb2.GetWeightsResponse,
+    ]
+    """Reads a layer's weights."""
+
+    DropHandles: grpc.UnaryUnaryMultiCallable[
+        fp8d.v1.layer_pb2.DropHandlesRequest,
+        fp8d.v1.layer_pb2.DropHandlesResponse,
+    ]
+    """Frees what Forward kept."""
+
     CreateBuffer: grpc.UnaryUnaryMultiCallable[
         fp8d.v1.buffer_pb2.CreateBufferRequest,
         fp8d.v1.buffer_pb2.CreateBufferResponse,
@@ -173,10 +198,11 @@ class Fp8ServiceAsyncStub:
 
     A call that fails changes no scaling state and no layer. Its status tells the kind of fault:
       INVALID_ARGUMENT    the request is malformed, or asks for an unsupported combination
-      NOT_FOUND           no such session, slot, layer or buffer. For a session whose lease ran out,
-                          the trailer "fp8d-reason" is "SESSION_EXPIRED"
+      NOT_FOUND           no such session, slot, layer, buffer or handle. For a session whose lease
+                          ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
       ALREADY_EXISTS      the layer's name is taken
       ABORTED             the call's step is not the session's open step
+      FAILED_PRECONDITION the handle is stale
       RESOURCE_EXHAUSTED  a limit was reached; the message names its flag
       UNAVAILABLE         the server is stopping, or its device has failed
     """
@@ -283,6 +309,30 @@ class Fp8ServiceAsyncStub:
     ]
     """Computes a layer's output."""
 
+    Backward: grpc.aio.UnaryUnaryMultiCallable[
+        fp8d.v1.layer_pb2.BackwardRequest,
+        fp8d.v1.layer_pb2.BackwardResponse,
+    ]
+    """Computes a layer's gradients."""
+
+    FetchGradients: grpc.aio.UnaryUnaryMultiCallable[
+        fp8d.v1.layer_pb2.FetchGradientsRequest,
+        fp8d.v1.layer_pb2.FetchGradientsResponse,
+    ]
+    """Reads a layer's accumulated gradients."""
+
+    GetWeights: grpc.aio.UnaryUnaryMultiCallable[
+        fp8d.v1.layer_pb2.GetWeightsRequest,
+        fp8d.v1.layer_pb2.GetWeightsResponse,
+    ]
+    """Reads a layer's weights."""
+
+    DropHandles: grpc.aio.UnaryUnaryMultiCallable[
+        fp8d.v1.layer_pb2.DropHandlesRequest,
+        fp8d.v1.layer_pb2.DropHandlesResponse,
+    ]
+    """Frees what Forward kept."""
+
     CreateBuffer: grpc.aio.UnaryUnaryMultiCallable[
         fp8d.v1.buffer_pb2.CreateBufferRequest,
         fp8d.v1.buffer_pb2.CreateBufferResponse,
@@ -318,10 +368,11 @@ class Fp8ServiceServicer(metaclass=abc.ABCMeta):
 
     A call that fails changes no scaling state and no layer. Its status tells the kind of fault:
       INVALID_ARGUMENT    the request is malformed, or asks for an unsupported combination
-      NOT_FOUND           no such session, slot, layer or buffer. For a session whose lease ran out,
-                          the trailer "fp8d-reason" is "SESSION_EXPIRED"
+      NOT_FOUND           no such session, slot, layer, buffer or handle. For a session whose lease
+                          ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
       ALREADY_EXISTS      the layer's name is taken
       ABORTED             the call's step is not the session's open step
+      FAILED_PRECONDITION the handle is stale
       RESOURCE_EXHAUSTED  a limit was reached; the message names its flag
       UNAVAILABLE         the server is stopping, or its device has failed
     """
@@ -461,6 +512,38 @@ class Fp8ServiceServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[fp8d.v1.layer_pb2.ForwardResponse, collections.abc.Awaitable[fp8d.v1.layer_pb2.ForwardResponse]]:
         """Computes a layer's output."""
+
+    @abc.abstractmethod
+    def Backward(
+        self,
+        request: fp8d.v1.layer_pb2.BackwardRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[fp8d.v1.layer_pb2.BackwardResponse, collections.abc.Awaitable[fp8d.v1.layer_pb2.BackwardResponse]]:
+        """Computes a layer's gradients."""
+
+    @abc.abstractmethod
+    def FetchGradients(
+        self,
+        request: fp8d.v1.layer_pb2.FetchGradientsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[fp8d.v1.layer_pb2.FetchGradientsResponse, collections.abc.Awaitable[fp8d.v1.layer_pb2.FetchGradientsResponse]]:
+        """Reads a layer's accumulated gradients."""
+
+    @abc.abstractmethod
+    def GetWeights(
+        self,
+        request: fp8d.v1.layer_pb2.GetWeightsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[fp8d.v1.layer_pb2.GetWeightsResponse, collections.abc.Awaitable[fp8d.v1.layer_pb2.GetWeightsResponse]]:
+        """Reads a layer's weights."""
+
+    @abc.abstractmethod
+    def DropHandles(
+        self,
+        request: fp8d.v1.layer_pb2.DropHandlesRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[fp8d.v1.layer_pb2.DropHandlesResponse, collections.abc.Awaitable[fp8d.v1.layer_pb2.DropHandlesResponse]]:
+        """Frees what Forward kept."""
 
     @abc.abstractmethod
     def CreateBuffer(

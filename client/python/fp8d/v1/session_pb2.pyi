@@ -46,7 +46,7 @@ class Slot(_message.Message):
     def __init__(self, name: _Optional[str] = ..., format: _Optional[_Union[_tensor_pb2.Format, str]] = ..., history: _Optional[_Iterable[float]] = ..., open_amax: _Optional[float] = ..., scale: _Optional[float] = ..., previous_amax: _Optional[float] = ...) -> None: ...
 
 class Session(_message.Message):
-    __slots__ = ("id", "label", "options", "step", "lease_seconds", "expires_in_seconds", "device", "slot_count", "layer_count", "memory_bytes")
+    __slots__ = ("id", "label", "options", "step", "lease_seconds", "expires_in_seconds", "device", "slot_count", "layer_count", "memory_bytes", "handle_count")
     ID_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
@@ -57,6 +57,7 @@ class Session(_message.Message):
     SLOT_COUNT_FIELD_NUMBER: _ClassVar[int]
     LAYER_COUNT_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HANDLE_COUNT_FIELD_NUMBER: _ClassVar[int]
     id: str
     label: str
     options: ScalingOptions
@@ -67,7 +68,8 @@ class Session(_message.Message):
     slot_count: int
     layer_count: int
     memory_bytes: int
-    def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., options: _Optional[_Union[ScalingOptions, _Mapping]] = ..., step: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., expires_in_seconds: _Optional[float] = ..., device: _Optional[str] = ..., slot_count: _Optional[int] = ..., layer_count: _Optional[int] = ..., memory_bytes: _Optional[int] = ...) -> None: ...
+    handle_count: int
+    def __init__(self, id: _Optional[str] = ..., label: _Optional[str] = ..., options: _Optional[_Union[ScalingOptions, _Mapping]] = ..., step: _Optional[int] = ..., lease_seconds: _Optional[float] = ..., expires_in_seconds: _Optional[float] = ..., device: _Optional[str] = ..., slot_count: _Optional[int] = ..., layer_count: _Optional[int] = ..., memory_bytes: _Optional[int] = ..., handle_count: _Optional[int] = ...) -> None: ...
 
 class SessionState(_message.Message):
     __slots__ = ("format_version", "checksum", "options", "step", "slots", "last_commit_digest")

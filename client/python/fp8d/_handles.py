@@ -1,0 +1,61 @@
+"""The handles under which the server keeps a layer's or a block's forward passes."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fp8d._errors import InvalidArgumentError, NotFoundError
+from fp8d._tensors import Spec
+
+
+class Kept(NamedTuple):
+    """One stage's forward pass, as its backward pass needs to know it."""
+
+    # The server's name for it; empty if nothing was kept.
+    handle: str
+    input: Spec
+    # After the producer.
+    x: Spec
+    output: Spec
+
+
+class Handles:
+    """One owner's forward passes, by the caller's names; None names the default one.
+
+    The server has one namespace a session, so its names start with a token that no other layer,
+    block or holder of the session has.
+    """
+
+    def __init__(self, owner: str, stages: int) -> None:
+        self.owner = owner
+        self._stages = stages
+        self._token = secrets.token_urlsafe(6)
+        self._kept: dict[str | None, Sequence[Kept]] = {}
+
+    def on_server(self, name: str | None) -> list[str]:
+        """One handle a stage."""
+        if name is not None and (not isinstance(name, str) or not name):
+            raise InvalidArgumentError(
+                f"{self.owner}: a handle must be a non-empty string, got {name!r}"
+            )
+        return [f"{self._token}.{stage}/{name or ''}" for stage in range(self._stages)]
+
+    def names(self) -> list[str | None]:
+        return list(self._kept)
+
+    def add(self, name: str | None, kept: Sequence[Kept]) -> None:
+        self._kept[name] = kept
+
+    def find(self, name: str | None) -> Sequence[Kept]:
+        kept = self._kept.get(name)
+        if kept is None:
+            which = "its default handle" if name is None else f'the handle "{name}"'
+            raise NotFoundError(
+                f"{self.owner} keeps nothing under {which}; each backward needs its own forward"
+            )
+        return kept
+
+    def forget(self, name: str | None) -> None:
+        self._kept.pop(name, None)
