@@ -34,6 +34,7 @@ MAX_WIDTH = 1 << 15
 # Each step multiplies the weights by one of these. The jump shows the price of delayed scaling:
 # it clips for one step, until the history has seen the new amax.
 GROWTH = (1.0, 0.9, 2.0, 2.0, 1.5)
+RECIPES = ("delayed", "tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "bf16")
 TOKENS = 256
 START_SECONDS = 120
 READY = re.compile(r"fp8d ready: listen=(\S+) metrics=(\S+) device=(.+)")
@@ -174,15 +175,19 @@ def show_delayed(session: fp8d.Session, weights: Weights) -> None:
 def show_linear(session: fp8d.Session, name: str, weight: NDArray[Any]) -> None:
     weight = weight.reshape(-1, weight.shape[-1])[:MAX_WIDTH]
     n, k = weight.shape
-    x = np.random.default_rng(1).standard_normal((TOKENS, k)).astype(ml_dtypes.bfloat16)
+    rng = np.random.default_rng(1)
+    x, dy = (rng.standard_normal((TOKENS, width)).astype(ml_dtypes.bfloat16) for width in (k, n))
     with np.errstate(invalid="ignore"):
-        exact = x.astype(np.float64) @ weight.astype(np.float64).T
+        x64, w64, dy64 = (tensor.astype(np.float64) for tensor in (x, weight, dy))
+        exact = x64 @ w64.T, dy64 @ w64, dy64.T @ x64
     rows = []
-    for recipe in ("delayed", "tensorwise"):
-        y = session.linear(recipe, weight, recipe=recipe).forward(x)
-        rows.append((recipe, f"{TOKENS}x{k}x{n}", y.dtype, sqnr([exact], [y])))
-    header = ("recipe", "M x K x N", "output", "SQNR against fp64")
-    print_table(f"FP8 linear layer, with {name} on the server", header, rows)
+    for recipe in RECIPES:
+        fc = session.linear(recipe, weight, recipe=recipe)
+        y = fc.forward(x)
+        dx, dw, _ = fc.backward(dy)
+        rows.append((recipe, *(sqnr([a], [b]) for a, b in zip(exact, (y, dx, dw), strict=True))))
+    title = f"Linear layer {TOKENS}x{k}x{n}, with {name} on the server: SQNR against fp64"
+    print_table(title, ("recipe", "Y", "dX", "dW"), rows)
 
 
 def show_kernels(metrics_address: str) -> None:

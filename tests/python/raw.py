@@ -7,7 +7,7 @@ import grpc
 import numpy as np
 import pytest
 
-from fp8d.v1 import buffer_pb2, quantize_pb2, tensor_pb2
+from fp8d.v1 import buffer_pb2, quantize_pb2, run_pb2, tensor_pb2
 
 FP32, BF16 = tensor_pb2.DATA_TYPE_FP32, tensor_pb2.DATA_TYPE_BF16
 E4M3, E8M0 = tensor_pb2.DATA_TYPE_E4M3, tensor_pb2.DATA_TYPE_E8M0
@@ -28,6 +28,18 @@ def delayed(slot, values):
 
 def quantize(stub, items, **fields):
     return stub.Quantize(quantize_pb2.QuantizeRequest(items=items, **fields))
+
+
+def forward(layer, x, **fields):
+    return {"forward": {"layer": layer, "input": tensor(x), **fields}}
+
+
+def backward(handle, dy, **fields):
+    return {"backward": {"handle": handle, "grad_output": tensor(dy), **fields}}
+
+
+def run(stub, session, *operations, **fields):
+    return stub.Run(run_pb2.RunRequest(session_id=session.id, operations=operations, **fields))
 
 
 def at(buffer_id, offset=0):
@@ -65,7 +77,8 @@ def refused(code, *words):
 
 def snapshot(session):
     """All that a refused call must leave as it was."""
-    return session.state_dict(), session.layers(), session.info().memory_bytes
+    info = session.info()
+    return session.state_dict(), session.layers(), info.memory_bytes, info.handle_count
 
 
 def eventually(condition, seconds=10):

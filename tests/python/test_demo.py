@@ -28,6 +28,7 @@ def test_seeded_data(demo, device):
     assert result.returncode == 0, result.stderr
     assert f"Device: {device}" in result.stdout
     assert len(re.findall(r" 3\d\.\d dB +2\.00x\n", result.stdout)) == 4
+    assert len(re.findall(r"\n  \w+( +[2-5]\d\.\d dB){3}(?=\n)", result.stdout)) == 6
     kernels = result.stdout.partition("Kernel times")[2]
     assert len(re.findall(r"\n  \w+ +[1-9]\d* +[\d,.]+ +[\d,.]+", kernels)) >= 3
 

@@ -19,6 +19,7 @@ LIMITS = {
     "max_slots": 2,
     "max_sessions": 3,
     "max_session_bytes": 1 << 20,
+    "max_session_objects": 9,
 }
 
 

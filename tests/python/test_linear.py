@@ -1,171 +1,180 @@
-"""Linear layers, forward."""
+"""A layer's life: its weights, handles, gradient sums and refusals."""
 
 import numpy as np
 import pytest
 
 import fp8d
+import layer_reference as layers
 import raw
-import reference
+from layer_reference import assert_all_identical, every_recipe, operands, run
 from reference import DTYPES, assert_identical, normal, sqnr_db
 
-recipes = pytest.mark.parametrize("recipe", ["delayed", "tensorwise"])
+X, WEIGHT, BIAS, DY = operands(8, 32, 16, "fp32")
 
 
-def product(x, weight, bias=None):
-    y = x.astype(np.float64) @ weight.astype(np.float64).T
-    return y if bias is None else y + bias.astype(np.float64)
+@every_recipe
+def test_weights_come_back_as_they_were_given(session, recipe):
+    fc = session.linear("fc", WEIGHT, recipe=recipe)
+    assert_all_identical(fc.weights(), (WEIGHT, None))
+    fc = session.linear("biased", WEIGHT, BIAS, recipe)
+    for dtype in DTYPES:
+        _, weight, bias, _ = operands(8, 32, 16, dtype, seed=1)
+        session.layer("biased").set_weights(np.asfortranarray(weight), bias)
+        assert_all_identical(fc.weights(), (weight, bias))
+        assert fc.info.weight_dtype == dtype
+    assert fc.info.weight_version == 4
 
 
-def fp8_product(x, weight, bias=None):
-    return product(reference.quantize(x).values, reference.quantize(weight).values, bias)
+def test_pytorch_in_and_out(session):
+    torch = pytest.importorskip("torch")
+    x, weight, bias, dy = (torch.from_numpy(t).bfloat16() for t in (X, WEIGHT, BIAS, DY))
+    fc = session.linear("fc", weight, bias)
+    results = *run(fc, x, dy), *fc.weights(), *session.layer("fc").weights(like=x)
+    assert {result.dtype for result in results} == {torch.bfloat16}
+    assert fc.fetch_gradients().weight.dtype == torch.float32
 
 
-@recipes
-@pytest.mark.parametrize(
-    ("m", "k", "n"),
-    [(512, 1024, 768), (5743, 15, 111), (33, 111, 15), (1, 4096, 17), (7, 1, 1), (16, 16, 16)],
-)
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_the_product_of_the_dequantized_operands(session, recipe, m, k, n, has_bias):
-    x, weight = normal((m, k), "bf16"), normal((n, k), "bf16", k**-0.5, seed=1)
-    bias = normal(n, "bf16", seed=2) if has_bias else None
-    y = session.linear("fc", weight, bias, recipe).forward(x)
-    assert (y.shape, y.dtype) == ((m, n), x.dtype)
-    assert sqnr_db(fp8_product(x, weight, bias), y) >= 50
-    if recipe == "delayed":
-        amaxes = {name: slot.open_amax for name, slot in session.slots().items()}
-        assert amaxes == {"fc/input": np.abs(x).max(), "fc/weight": np.abs(weight).max()}
+def test_replacing_the_bias_alone_spoils_no_handle(session):
+    fc = session.linear("fc", WEIGHT, 0 * BIAS)
+    fc.forward(X, handle="before")
+    fc.set_weights(bias=10 * BIAS)
+    y, *gradients = run(fc, X, DY)
+    assert sqnr_db(layers.forward("delayed", X, WEIGHT, 10 * BIAS), y) >= 50
+    assert_all_identical(fc.backward(DY, handle="before"), gradients)
 
 
-@recipes
-def test_as_accurate_as_torchao(session, recipe):
-    import torchao_reference as ao
-
-    x, weight = ao.randn(512, 1024, dtype="bf16"), ao.randn(768, 1024, dtype="bf16", seed=1)
-    exact = x.double() @ weight.double().T
-    y = session.linear("fc", weight, recipe=recipe).forward(x)
-    assert y.dtype == x.dtype
-    theirs = sqnr_db(exact.numpy(), ao.linear(x, weight).double().numpy())
-    assert sqnr_db(exact.numpy(), y.double().numpy()) == pytest.approx(theirs, abs=0.5)
-
-
-@pytest.mark.parametrize("out_dtype", DTYPES)
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_every_input_and_output_type(session, dtype, out_dtype):
-    x, weight = normal((2, 3, 5, 100), dtype), normal((50, 100), dtype, 0.1, seed=1)
-    bias = normal(50, dtype, seed=2)
-    y = session.linear("fc", weight, bias).forward(x, out_dtype=out_dtype)
-    assert (y.shape, y.dtype) == ((2, 3, 5, 50), DTYPES[out_dtype])
-    assert sqnr_db(fp8_product(x, weight, bias), y) >= 50
+@every_recipe
+def test_skipping_a_gradient_changes_no_other(session, recipe):
+    fc = session.linear("fc", WEIGHT, BIAS, recipe)
+    _, dx, dw, db = run(fc, X, DY)
+    for wanted, expected in [
+        ({"grad_input": False}, (None, dw, db)),
+        ({"grad_weight": False}, (dx, None, None)),
+        ({"grad_input": False, "grad_weight": False}, (None, None, None)),
+    ]:
+        fc.forward(X)
+        assert_all_identical(fc.backward(DY, **wanted), expected)
+    assert session.info().handle_count == 0
 
 
-def test_transposed_operands_and_a_single_row(session):
-    x, weight = normal((70, 40)).T, normal((70, 30), seed=1).T
-    expected = session.linear("copy", weight.copy(), recipe="tensorwise").forward(x.copy())
-    fc = session.linear("view", weight, recipe="tensorwise")
-    assert_identical(fc.forward(x), expected)
-    assert sqnr_db(fp8_product(x[0], weight), fc.forward(x[0])) >= 50
+@every_recipe
+def test_accumulation_is_the_sum_over_micro_batches(session, recipe):
+    _, weight, bias, _ = operands(0, 111, 40)
+    batches = {f"mb{m}": operands(m, 111, 40, seed=m)[::3] for m in (33, 0, 130, 1)}
+    fc = session.linear("fc", weight, bias, recipe)
+    alone = {}
+    for name, (x, dy) in batches.items():
+        fc.forward(x)
+        alone[name] = fc.backward(dy, grad_dtype="fp32")
+        fc.forward(x, handle=name)
+    assert session.info().handle_count == len(batches)
+    for name, (_, dy) in reversed(batches.items()):
+        gradients = fc.backward(dy, handle=name, accumulate=True)
+        assert_all_identical(gradients, (alone[name].input, None, None))
+
+    sums = fc.fetch_gradients(keep=True)
+    assert sqnr_db(sum(g.weight.astype(np.float64) for g in alone.values()), sums.weight) > 120
+    assert sqnr_db(sum(g.bias.astype(np.float64) for g in alone.values()), sums.bias) > 120
+    assert_all_identical(fc.fetch_gradients(dtype="bf16"), map(layers.bf16, sums))
+    assert_all_identical(fc.fetch_gradients(), map(np.zeros_like, sums))
 
 
-@recipes
-def test_an_expert_with_no_tokens(session, recipe):
-    fc = session.linear("fc", normal((24, 4096), "bf16"), normal(24, "bf16"), recipe)
-    fc.forward(normal((2, 4096), "bf16"))
-    session.step()
-    before = {name: slot.history for name, slot in session.slots().items()}
-    assert fc.forward(normal((0, 4096), "bf16")).shape == (0, 24)
-    session.step()
-    assert {name: slot.history for name, slot in session.slots().items()} == before
+def test_a_forward_replaces_the_last_of_its_name(session):
+    fc, other = (session.linear(name, WEIGHT, recipe="tensorwise") for name in ("fc", "other"))
+    _, *expected = run(fc, X, DY)
+    for handle in (None, "mb"):
+        for _ in range(3):
+            session.layer("fc").forward(X[:3], handle=handle)
+        fc.forward(X, handle=handle)
+        other.forward(2 * X, handle=handle)
+    assert session.info().handle_count == 4
+    for handle in (None, "mb"):
+        assert_all_identical(fc.backward(DY, handle=handle), expected)
 
 
-def test_delayed_scales_over_steps_and_weight_updates(session):
-    inputs, weights = reference.DelayedSlot(), reference.DelayedSlot()
-    fc = session.linear("fc", normal((48, 64)))
-    for step, std in enumerate([1, 4, 0.5, 9]):
-        x, weight = normal((32, 64), std=std, seed=step), normal((48, 64), std=std, seed=9 + step)
-        fc.set_weights(weight)
-        x8, w8 = inputs.quantize(x), weights.quantize(weight)
-        y = fc.forward(x)
-        assert sqnr_db(product(x8.values, w8.values), y) >= 50
-        assert fc.clipped == x8.clipped + w8.clipped
-        assert_identical(fc.forward(x), y, "the recomputed forward")
-        for stepper in (session, inputs, weights):
-            stepper.step()
-    assert session.slot("fc/input").history == inputs.history
-    assert session.slot("fc/weight").history == weights.history
-    assert fc.info.weight_version == 5
+def test_dropping_handles(session):
+    fc, other = (session.linear(name, WEIGHT) for name in ("fc", "other"))
+    for handle in (None, "a", "b"):
+        fc.forward(X, handle=handle)
+    other.forward(X)
+    fc.drop_handles("a", "never made")
+    assert session.info().handle_count == 3
+    fc.drop_handles()
+    assert session.drop_handles() == 1
+    for layer in (fc, other):
+        with pytest.raises(fp8d.NotFoundError, match="handle"):
+            layer.backward(DY)
 
 
-def test_evaluation_leaves_no_trace(session):
-    fc = session.linear("fc", normal((16, 16)))
-    fc.forward(normal((4, 16)))
-    session.step()
-    before = session.state_dict()
-    fc.forward(np.full((4, 16), 1e4, np.float32), record=False)
-    assert fc.clipped == 64
-    assert session.state_dict() == before
+def test_a_handle_serves_one_backward(session):
+    fc = session.linear("fc", WEIGHT)
+    first = run(fc, X, DY)
+    fc.forward(X, record=False)
+    with pytest.raises(fp8d.NotFoundError, match='layer "fc" keeps nothing'):
+        fc.backward(DY)
+    assert_all_identical(run(fc, X, DY), first)
 
 
-def test_a_nan_spoils_only_its_row(session):
-    x = normal((4, 32))
-    x[2, 5] = np.nan
-    fc = session.linear("fc", normal((16, 32)))
-    assert np.isnan(fc.forward(x)).sum(axis=1).tolist() == [0, 0, 16, 0]
-    assert fc.nonfinite == 1
-
-
-def test_replacing_the_bias_alone(session):
-    x, weight, bias = normal((8, 32)), normal((16, 32), seed=1), normal(16, "bf16", 10, seed=2)
-    fc = session.linear("fc", weight, np.zeros(16, np.float32))
-    fc.set_weights(bias=bias)
-    assert sqnr_db(fp8_product(x, weight, bias), fc.forward(x)) >= 50
+@every_recipe
+def test_a_new_weight_makes_handles_stale(session, recipe):
+    fc = session.linear("fc", WEIGHT, BIAS, recipe)
+    first = run(fc, X, DY)
+    fc.forward(X)
+    fc.set_weights(WEIGHT)
+    before = raw.snapshot(session)
+    with pytest.raises(fp8d.StaleHandleError, match="fc"):
+        fc.backward(DY, accumulate=True)
+    assert raw.snapshot(session) == before
+    assert not fc.fetch_gradients().weight.any()
+    assert_all_identical(run(fc, X, DY), first)
 
 
 def test_another_holder_finds_the_layer_and_close_frees_it(client, session):
-    x, fc = normal((8, 32)), session.linear("fc", normal((16, 32)), recipe="tensorwise")
+    fc = session.linear("fc", WEIGHT, recipe="tensorwise")
     with client.attach(session.id) as other:
         found = other.layer("fc")
-        assert found.info == fp8d.LayerInfo("fc", "tensorwise", 32, 16, False, 1)
-        assert_identical(found.forward(x), fc.forward(x))
-        assert session.info().memory_bytes > 0
+        assert found.info == fc.info
+        assert (fc.info.recipe, fc.info.in_features, fc.info.out_features) == ("tensorwise", 32, 16)
+        assert_identical(found.forward(X), fc.forward(X))
+        assert session.info().handle_count == 2
         fc.close()
-        assert session.info().memory_bytes == 0
-        for use in (lambda: found.forward(x), lambda: other.layer("fc")):
+        for use in (lambda: found.forward(X), found.weights, lambda: other.layer("fc")):
             with pytest.raises(fp8d.NotFoundError, match="fc"):
                 use()
+        namesake = session.linear("fc", WEIGHT, recipe="tensorwise")
+        with pytest.raises(fp8d.StaleHandleError, match="fc"):
+            found.backward(DY)
+        found.drop_handles()
+        namesake.close()
+        assert session.info().memory_bytes == 0
 
 
 def test_refusals_leave_the_layer_as_it_was(session):
-    x, fc = normal((8, 32)), session.linear("fc", normal((16, 32)))
-    y, before = fc.forward(x), raw.snapshot(session)
-    for error, cause, call in [
-        (fp8d.AlreadyExistsError, "fc", lambda: session.linear("fc", x)),
-        (fp8d.InvalidArgumentError, "recipe", lambda: session.linear("b", x, recipe="int4")),
-        (fp8d.InvalidArgumentError, "weight", lambda: session.linear("b", normal(4))),
-        (fp8d.InvalidArgumentError, "weight", lambda: session.linear("b", normal((0, 4)))),
-        (fp8d.InvalidArgumentError, "bias", lambda: session.linear("b", x, normal(9))),
-        (fp8d.InvalidArgumentError, "32", lambda: fc.forward(normal((8, 31)))),
-        (fp8d.InvalidArgumentError, "float64", lambda: fc.forward(x, out_dtype=np.float64)),
-        (fp8d.InvalidArgumentError, "weight", lambda: fc.set_weights(normal((32, 16)))),
-        (fp8d.InvalidArgumentError, "bias", lambda: fc.set_weights(normal((16, 32)), normal(16))),
+    fc = session.linear("fc", WEIGHT)
+    _, *gradients = run(fc, X, DY)
+    y, before = fc.forward(X), raw.snapshot(session)
+    with pytest.raises(fp8d.AlreadyExistsError, match="fc"):
+        session.linear("fc", X)
+    for cause, call in [
+        ("recipe", lambda: session.linear("b", X, recipe="int4")),
+        ("scaling", lambda: session.linear("b", X, input_scaling="static")),
+        ("(?i)delayed", lambda: session.linear("b", X, None, "rowwise", weight_scaling="delayed")),
+        ("fast", lambda: session.linear("b", X, None, "blockwise", fast_output=True)),
+        ("fast", lambda: session.linear("b", X, None, "bf16", fast_grad_input=True)),
+        ("weight", lambda: session.linear("b", normal(4))),
+        ("weight", lambda: session.linear("b", normal((0, 4)))),
+        ("bias", lambda: session.linear("b", X, normal(9))),
+        ("32", lambda: fc.forward(normal((8, 31)))),
+        ("float64", lambda: fc.forward(X, out_dtype=np.float64)),
+        ("handle", lambda: fc.forward(X, handle="")),
+        ("handle", lambda: fc.forward(X, handle="a", record=False)),
+        (r"\[7, 16\].*\[8, 16\]", lambda: fc.backward(DY[:7])),
+        ("accumulate", lambda: fc.backward(DY, accumulate=True, grad_weight=False)),
+        ("weight", lambda: fc.set_weights(WEIGHT.T)),
+        ("bias", lambda: fc.set_weights(WEIGHT, BIAS)),
     ]:
-        with pytest.raises(error, match=cause):
+        with pytest.raises(fp8d.InvalidArgumentError, match=cause):
             call()
     assert raw.snapshot(session) == before
-    assert_identical(fc.forward(x), y)
-
-
-def test_memory_is_flat_over_1000_weight_updates(server, session):
-    x, weight = normal((4, 64)), normal((64, 64))
-    fc = session.linear("fc", weight)
-
-    def memory_after(rounds):
-        for _ in range(rounds):
-            fc.set_weights(weight)
-            fc.forward(x)
-        used, cached = (server.metric("fp8d_memory_bytes", state=s) for s in ("used", "cached"))
-        return session.info().memory_bytes, used + cached
-
-    warm, end = memory_after(10), memory_after(1000)
-    assert end[0] == warm[0]
-    assert end[1] <= warm[1]
+    assert_all_identical(fc.backward(DY), gradients)
+    assert_identical(fc.forward(X), y)

@@ -5,12 +5,8 @@ import pytest
 
 import raw
 import reference
-from fp8d.v1 import run_pb2
+from raw import run
 from reference import assert_identical, normal
-
-
-def run(stub, session, *operations, **fields):
-    return stub.Run(run_pb2.RunRequest(session_id=session.id, operations=operations, **fields))
 
 
 def floats(message):
@@ -75,6 +71,96 @@ def test_a_bad_operation_undoes_the_whole_run(stub, session, last, code, word):
     assert raw.snapshot(session) == before
     assert raw.read(stub, session, raw.at(buffer), 4) == bytes(4)
     assert_identical(fc.forward(x), y)
+
+
+def temporary(name, shape):
+    return {"dtype": raw.FP32, "shape": shape, "buffer": {"temporary": name}}
+
+
+def test_a_retried_step_accumulates_once(stub, session):
+    x, dy, fc = normal((8, 32)), normal((8, 16)), session.linear("fc", normal((16, 32)))
+    operations = [
+        raw.forward("fc", x, keep_as="h"),
+        raw.backward("h", dy, weight_gradient="WEIGHT_GRADIENT_ACCUMULATE"),
+        {"step": {}},
+    ]
+    first = run(stub, session, *operations)
+    sums, before = fc.fetch_gradients(keep=True), raw.snapshot(session)
+    assert sums.weight.any()
+    assert run(stub, session, *operations) == first
+    assert raw.snapshot(session) == before
+    [fetched] = run(stub, session, {"fetch_gradients": {"layer": "fc"}}, step=1).results
+    assert fetched.fetch_gradients.count == 1
+    assert_identical(floats(fetched.fetch_gradients.grad_weight), sums.weight)
+
+
+X, DY = np.ones((2, 4)), np.ones((2, 3))
+BAD_OPERATIONS = {
+    "missing handle": (raw.backward("gone", DY), "NOT_FOUND", "gone"),
+    "used handle": (raw.backward("first", DY), "NOT_FOUND", "first"),
+    "gradient's rows": (raw.backward("second", np.ones((5, 3))), "INVALID_ARGUMENT", "5"),
+    "gradient's width": (raw.backward("second", np.ones((2, 7))), "INVALID_ARGUMENT", "7"),
+    "through a layer": (
+        raw.backward("second", DY, through={"handle": "third"}),
+        "INVALID_ARGUMENT",
+        "third",
+    ),
+    "no producer to defer": (
+        raw.backward("second", DY, defer_producer=True),
+        "INVALID_ARGUMENT",
+        "producer",
+    ),
+    "no norm for a residual": (
+        raw.backward("second", DY, grad_residual=raw.tensor(X)),
+        "INVALID_ARGUMENT",
+        "grad_residual",
+    ),
+    "keeping an evaluation": (
+        raw.forward("fc", X, keep_as="h", read_only=True),
+        "INVALID_ARGUMENT",
+        "keep_as",
+    ),
+    "unmade temporary": (
+        raw.forward("fc", X, input=temporary("unmade", [2, 4])),
+        "INVALID_ARGUMENT",
+        "unmade",
+    ),
+    "past a temporary's end": (
+        raw.forward("fc", X, input=temporary("made", [900, 4])),
+        "INVALID_ARGUMENT",
+        "made",
+    ),
+    "temporary made twice": (
+        raw.forward("fc", X, output_to={"temporary": "made"}),
+        "INVALID_ARGUMENT",
+        "made",
+    ),
+    "temporary made at an offset": (
+        raw.forward("fc", X, output_to={"temporary": "new", "offset": 16}),
+        "INVALID_ARGUMENT",
+        "offset",
+    ),
+}
+
+
+@pytest.mark.parametrize("case", BAD_OPERATIONS)
+def test_a_bad_handle_or_temporary_undoes_the_whole_run(stub, session, case):
+    last, code, word = BAD_OPERATIONS[case]
+    fc = session.linear("fc", normal((3, 4)))
+    run(stub, session, *(raw.forward("fc", X, keep_as=h) for h in ("first", "second", "third")))
+    before = raw.snapshot(session)
+    good = raw.backward(
+        "first",
+        DY,
+        weight_gradient="WEIGHT_GRADIENT_ACCUMULATE",
+        grad_input_to={"temporary": "made"},
+    )
+    with raw.refused(code, word):
+        run(stub, session, good, last)
+    assert raw.snapshot(session) == before
+    assert not fc.fetch_gradients().weight.any()
+    run(stub, session, good, raw.forward("fc", X, input=temporary("made", [2, 4])))
+    assert fc.fetch_gradients().weight.all()
 
 
 def test_the_timing_of_a_batch(stub, session, device):

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fp8d
+import layer_reference as layers
 import reference
 from reference import GROUPS, assert_identical, assert_matches, normal
 
@@ -82,13 +83,18 @@ def test_scales_that_outgrow_a_message(client, small, granularity, shape, given)
     x.flat[::1001], x.flat[1::7] = np.nan, 1e-9
     scale = reference.quantize(x, granularity=granularity).scale * 2 if given else None
     options = {"granularity": granularity, "scale": scale, "layout": "both", "statistics": True}
-    whole, banded = client.quantize(x, **options), small.client.quantize(x, **options)
-    assert_matches(banded, whole)
-    assert_identical(banded.e8m0, whole.e8m0)
-    assert vars(banded.statistics) == pytest.approx(vars(whole.statistics), rel=1e-5)
+    whole, chunked = client.quantize(x, **options), small.client.quantize(x, **options)
+    assert_matches(chunked, whole)
+    assert_identical(chunked.e8m0, whole.e8m0)
+    assert vars(chunked.statistics) == pytest.approx(vars(whole.statistics), rel=1e-5)
 
 
-@pytest.mark.parametrize("shape", [(40, 500), (2, 3000, 16)], ids=["buffers", "bands"])
+def test_a_given_scale_must_fit_in_a_message(small):
+    with pytest.raises(fp8d.ResourceExhaustedError, match=str(LIMIT)):
+        small.client.quantize(normal((LIMIT, 2)), granularity="row", scale=np.ones(LIMIT, "f"))
+
+
+@pytest.mark.parametrize("shape", [(40, 500), (2, 3000, 16)], ids=["few scales", "many scales"])
 def test_producers(client, small, shape):
     x, other = normal(shape, "bf16"), normal(shape, "bf16", seed=1)
     for option in (
@@ -102,13 +108,45 @@ def test_producers(client, small, shape):
 
 
 def test_a_large_layer(session, small_session):
-    x, weight, bias = normal((150, 200)), normal((300, 200), seed=1), normal(300, seed=2)
-    whole, chunked = (s.linear("fc", weight, bias) for s in (session, small_session))
-    assert_identical(chunked.forward(x), whole.forward(x))
-    for fc in (whole, chunked):
-        fc.set_weights(weight * 2)
-    assert_identical(chunked.forward(x), whole.forward(x))
+    x, weight, bias, dy = layers.operands(150, 200, 300, "fp32")
+
+    def train(session):
+        fc = session.linear("fc", weight, bias)
+        yield from layers.run(fc, x, dy)
+        fc.set_weights(layers.bf16(2 * weight))
+        yield fc.forward(x)
+        yield from (*fc.backward(dy, accumulate=True), *fc.fetch_gradients(), *fc.weights())
+
+    layers.assert_all_identical(train(small_session), train(session))
     assert small_session.info().memory_bytes == session.info().memory_bytes
+
+
+def test_a_large_block_uploads_its_input_once(small, session, small_session):
+    h = normal((300, 64))
+
+    def make(session):
+        w13, w2 = session.linear("w13", normal((192, 64))), session.linear("w2", normal((64, 96)))
+        last = fp8d.LayerNorm(normal(64), normal(64), residual=fp8d.BLOCK_INPUT)
+        return session.block(fp8d.RMSNorm(normal(64)), w13, fp8d.SwiGLU(), w2, last)
+
+    def backward(block):
+        gradients = block.backward(h)
+        return gradients.input, *(t for pair in gradients.parts.values() for t in pair)
+
+    whole, chunked = make(session), make(small_session)
+    before = small.metric("fp8d_transferred_bytes_total", direction="in")
+    assert_identical(chunked.forward(h), whole.forward(h))
+    assert small.metric("fp8d_transferred_bytes_total", direction="in") - before < 1.1 * h.nbytes
+    layers.assert_all_identical(backward(chunked), backward(whole))
+
+
+def test_every_layer_size_around_the_limit(small_session):
+    x, weight, bias, dy = layers.operands(LIMIT // 16, 4, 4, "fp32")
+    fc = small_session.linear("n" * 200, weight, bias)
+    for chain in (fc, small_session.block(fp8d.LayerNorm(bias, bias), fc, fp8d.LayerNorm(bias))):
+        for rows in range(len(x) - 160, len(x), 5):
+            chain.forward(x[:rows], handle="h" * 200)
+            assert chain.backward(dy[:rows], handle="h" * 200).input.shape == (rows, 4)
 
 
 @pytest.mark.parametrize(

@@ -1,11 +1,14 @@
 """torchao's own casts. Importing this skips the test module if torchao is missing."""
 
+import dataclasses
+
 import pytest
 
 torch = pytest.importorskip("torch")
 config = pytest.importorskip("torchao.float8.config")
 scaling = pytest.importorskip("torchao.float8.float8_scaling_utils")
 training = pytest.importorskip("torchao.float8.float8_training_tensor")
+float8_linear = pytest.importorskip("torchao.float8.float8_linear")
 mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
 
 FP8 = {"e4m3": torch.float8_e4m3fn, "e5m2": torch.float8_e5m2}
@@ -52,6 +55,17 @@ def linear(x, weight, bias=None):
     (x8, x_scale), (w8, w_scale) = cast(x), cast(weight)
     y = (x8.double() / x_scale) @ (w8.double() / w_scale).T
     return (y if bias is None else y + bias.double()).to(x.dtype)
+
+
+def train_linear(recipe, x, weight, dy):
+    """Y, dX and dW of the emulated Float8Linear, from NumPy's BF16 and as NumPy's FP32."""
+    x, weight, dy = (torch.from_numpy(t.astype("float32")).bfloat16() for t in (x, weight, dy))
+    plain = torch.nn.Linear(*weight.T.shape, bias=False, device="meta")
+    plain.weight = torch.nn.Parameter(weight)
+    settings = dataclasses.replace(config.Float8LinearConfig.from_recipe_name(recipe), emulate=True)
+    y = float8_linear.Float8Linear.from_float(plain, settings)(x.requires_grad_())
+    y.backward(dy)
+    return [t.detach().float().numpy() for t in (y, x.grad, plain.weight.grad)]
 
 
 def assert_same_bits(actual, expected, what=""):

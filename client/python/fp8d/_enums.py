@@ -32,6 +32,7 @@ class Choices:
 
 
 ALGORITHMS = Choices("algorithm", session_pb2.AmaxAlgorithm.DESCRIPTOR)
+DATA_TYPES = Choices("type", tensor_pb2.DataType.DESCRIPTOR)
 FORMATS = Choices("format", tensor_pb2.Format.DESCRIPTOR)
 GRANULARITIES = Choices("granularity", quantize_pb2.Granularity.DESCRIPTOR)
 LAYOUTS = Choices("layout", quantize_pb2.Layout.DESCRIPTOR)

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from google.protobuf.message import Message
 
-from fp8d._enums import ALGORITHMS, FORMATS, RECIPES, SCALINGS
-from fp8d._tensors import BY_NUMBER
+from fp8d._enums import ALGORITHMS, DATA_TYPES, FORMATS, RECIPES, SCALINGS
 from fp8d.v1 import layer_pb2, service_pb2, session_pb2
 
 if TYPE_CHECKING:
@@ -145,7 +144,7 @@ def layer_info(message: layer_pb2.Layer) -> LayerInfo:
         LayerInfo,
         message,
         recipe=RECIPES.name(message.recipe),
-        weight_dtype=BY_NUMBER[message.weight_dtype].name,
+        weight_dtype=DATA_TYPES.name(message.weight_dtype),
         input_scaling=SCALINGS.name(options.input_scaling),
         weight_scaling=SCALINGS.name(options.weight_scaling),
         grad_output_scaling=SCALINGS.name(options.grad_output_scaling),

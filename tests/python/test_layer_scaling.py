@@ -1,0 +1,121 @@
+"""Layers under delayed scaling, over steps and weight updates."""
+
+import itertools
+import json
+
+import numpy as np
+import pytest
+
+import layer_reference as layers
+import raw
+import reference
+from layer_reference import assert_accurate, assert_all_identical, every_recipe, operands, run
+from reference import assert_identical, normal
+
+FORMATS = {"input": "e4m3", "weight": "e4m3", "grad_output": "e5m2"}
+
+
+@pytest.mark.parametrize(
+    "scalings", list(itertools.product(["delayed", "dynamic"], repeat=3)), ids="-".join
+)
+@pytest.mark.parametrize("recipe", ["delayed", "tensorwise"])
+def test_each_operand_scales_on_its_own(session, recipe, scalings):
+    chosen = dict(zip(FORMATS, scalings, strict=True))
+    options = {f"{operand}_scaling": scaling for operand, scaling in chosen.items()}
+    slots = {o: reference.DelayedSlot(FORMATS[o]) for o in FORMATS if chosen[o] == "delayed"}
+    fc = session.linear("fc", normal((48, 64)), None, recipe, fast_output=False, **options)
+
+    def cast(operand, values):
+        if operand in slots:
+            return slots[operand].quantize(values)
+        return reference.quantize(values, FORMATS[operand])
+
+    for step, std in enumerate([1, 4, 0.5, 9]):
+        x, weight, _, dy = (std * t for t in operands(32, 64, 48, "fp32", seed=step))
+        x8, w8, g8 = cast("input", x), cast("weight", weight), cast("grad_output", dy)
+        fc.set_weights(weight)
+        y = fc.forward(x)
+        assert fc.clipped == x8.clipped + w8.clipped
+        assert_identical(fc.forward(x), y, "the recomputed forward")
+        expected = layers.both("exact", x8.values, w8.values, None, g8.values)
+        assert_accurate((y, *fc.backward(dy)), expected)
+        assert fc.clipped == g8.clipped
+        for stepper in (session, *slots.values()):
+            stepper.step()
+    histories = {name: slot.history for name, slot in session.slots().items()}
+    assert histories == {f"fc/{operand}": slot.history for operand, slot in slots.items()}
+    assert fc.info.weight_version == 5
+
+
+def test_evaluation_leaves_no_trace(session):
+    fc = session.linear("fc", normal((16, 16)))
+    run(fc, normal((4, 16)), normal((4, 16)))
+    session.step()
+    before = raw.snapshot(session)
+    fc.forward(np.full((4, 16), 1e4, np.float32), record=False)
+    assert fc.clipped == 64
+    assert raw.snapshot(session) == before
+    assert session.info().handle_count == 0
+
+
+def test_an_infinite_gradient_reaches_no_history(session):
+    fc = session.linear("fc", normal((1, 16)))
+    for amax in (1, np.inf, 100):
+        run(fc, normal((1, 16)), np.float32([[amax]]))
+        assert fc.nonfinite == (amax == np.inf)
+        session.step()
+    assert session.slot("fc/grad_output").history == [1, 100]
+
+
+@every_recipe
+def test_a_weight_is_cast_once_a_version(stub, session, recipe):
+    x, weight, _, dy = operands(32, 64, 48, "fp32")
+    session.linear("fc", weight, recipe=recipe)
+    update = {"set_weights": {"layer": "fc", "weight": raw.tensor(weight)}}
+    micro_batch = [raw.forward("fc", x, keep_as="h"), raw.backward("h", dy)]
+
+    def kernels(*operations):
+        return len(raw.run(stub, session, *operations, report_timing=True).timing.kernels)
+
+    first, later = kernels(update, *micro_batch), kernels(*micro_batch)
+    assert later < first
+    assert kernels(*micro_batch) == later
+    assert kernels(update, *micro_batch * 3) == first + 2 * later
+
+
+def test_a_weights_copy_keeps_the_scale_of_its_cast(session):
+    x, weight, _, dy = operands(32, 64, 48, "fp32")
+    fc = session.linear("fc", weight, None, "tensorwise", weight_scaling="delayed")
+    y, *gradients = run(fc, x, dy)
+    fc.forward(x, handle="across the step")
+    session.observe({"fc/weight": 37.0})
+    session.step()
+    assert_all_identical(fc.backward(dy, handle="across the step"), gradients)
+    assert_identical(fc.forward(x), y)
+
+    fc.set_weights(weight)
+    x8, w8 = reference.quantize(x), reference.quantize(weight, scale=reference.scale_for(37))
+    assert reference.sqnr_db(layers.forward("exact", x8.values, w8.values), fc.forward(x)) >= 50
+
+
+def test_a_resumed_run_equals_an_unbroken_one(session, start_server, device):
+    def train(session, fc, steps):
+        for step in steps:
+            x, _, _, target = operands(32, 40, 24, "fp32", seed=step)
+            y = fc.forward((1 + step % 4) * x)
+            dx, dw, db = fc.backward((y - target) / len(x))
+            weight, bias = fc.weights()
+            fc.set_weights(weight - 0.05 * dw, bias - 0.05 * db)
+            session.step()
+        return y, dx, *fc.weights()
+
+    _, weight, bias, _ = operands(0, 40, 24, "fp32")
+    fc = session.linear("fc", weight, bias)
+    train(session, fc, range(10))
+    state, weights = json.dumps(session.state_dict()), fc.weights()
+    unbroken = train(session, fc, range(10, 13))
+    with start_server(device).client.session(state=json.loads(state)) as resumed:
+        assert_all_identical(
+            train(resumed, resumed.linear("fc", *weights), range(10, 13)), unbroken
+        )
+        assert resumed.state_dict() == session.state_dict()
