@@ -8,7 +8,6 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "client/cpp/tiles.h"
 #include "client/cpp/transport.h"
 #include "client/cpp/wire.h"
 
@@ -20,14 +19,16 @@ std::string ItemLabel(std::string_view name, size_t index) {
   return absl::StrCat("tensor \"", absl::Utf8SafeCEscape(name), "\"");
 }
 
-absl::Status CheckResultCount(int got, size_t expected) {
-  if (static_cast<size_t>(got) == expected) return absl::OkStatus();
-  return absl::DataLossError(
-      absl::StrCat("the server sent ", got, " results for ", expected, " tensors"));
-}
-
 // An fp32 amax, beside either one E8M0 byte or an fp32 scale and its inverse.
 size_t BytesPerGroup(Granularity granularity) { return granularity == Granularity::kMx ? 5 : 12; }
+
+// The shape of the values that are cast.
+Shape CastShape(const QuantizeItem& item) {
+  Shape shape = item.input.shape;
+  const auto* swiglu = std::get_if<SwiGlu>(&item.options.producer);
+  if (swiglu != nullptr && !swiglu->up && !shape.empty()) shape.back() /= 2;
+  return shape;
+}
 
 absl::StatusOr<Cost> CostOf(const QuantizeItem& item) {
   const QuantizeOptions& options = item.options;
@@ -57,8 +58,16 @@ absl::StatusOr<Cost> CostOf(const QuantizeItem& item) {
   if (options.layout == Layout::kBoth) {
     ABSL_RETURN_IF_ERROR(cost.response.AddPayload(shape, 1));
   }
-  ABSL_RETURN_IF_ERROR(cost.response.AddInline(ScaleShape(shape, options.granularity),
-                                               BytesPerGroup(options.granularity)));
+  const Shape table = ScaleShape(shape, options.granularity);
+  const size_t group_bytes = BytesPerGroup(options.granularity);
+  if (options.granularity == Granularity::kTensor) {
+    ABSL_RETURN_IF_ERROR(cost.response.AddInline(table, group_bytes));
+    return cost;
+  }
+  // Up to three tables share these bytes, and each has a description of its own.
+  for (const size_t element_size : {group_bytes, size_t{0}, size_t{0}}) {
+    ABSL_RETURN_IF_ERROR(cost.response.AddPayload(table, element_size));
+  }
   return cost;
 }
 
@@ -125,6 +134,11 @@ absl::Status Encode(const QuantizeItem& item, Transfer& transfer, v1::QuantizeIt
   ABSL_RETURN_IF_ERROR(transfer.Send(item.input, strides, *to.mutable_input()));
 
   const Shape shape = CastShape(item);
+  if (options.granularity != Granularity::kTensor) {
+    ABSL_RETURN_IF_ERROR(transfer.Expect(ScaleShape(shape, options.granularity),
+                                         BytesPerGroup(options.granularity),
+                                         [&] { return to.mutable_scales_to(); }));
+  }
   if (options.layout != Layout::kTransposed) {
     ABSL_RETURN_IF_ERROR(transfer.Expect(shape, 1, [&] { return to.mutable_data_to(); }));
   }
@@ -205,7 +219,7 @@ absl::StatusOr<std::vector<QuantizedTensor>> Quantize(Connection& connection,
   ABSL_ASSIGN_OR_RETURN(const std::vector<Cost> costs, CostsOf(items));
   std::vector<QuantizedTensor> results;
   const auto call = [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
-    const absl::Span<const QuantizeItem> run = items.subspan(results.size(), end - begin);
+    const absl::Span<const QuantizeItem> run = items.subspan(begin, end - begin);
     v1::QuantizeRequest request;
     for (const QuantizeItem& item : run) {
       ABSL_RETURN_IF_ERROR(Encode(item, transfer, *request.add_items()));
@@ -219,24 +233,7 @@ absl::StatusOr<std::vector<QuantizedTensor>> Quantize(Connection& connection,
     }
     return absl::OkStatus();
   };
-  // Sends the items from the first that has no result yet.
-  const auto send_until = [&](size_t end) {
-    return ForEachCall(connection, session_id, std::span(costs).first(end).subspan(results.size()),
-                       call);
-  };
-
-  const uint64_t room = MessageRoom(connection);
-  for (size_t i = 0; i < items.size(); ++i) {
-    // A tile's scales take half of a message at most, which leaves room for its names and shapes.
-    const int64_t max_groups = room / 2 / BytesPerGroup(items[i].options.granularity);
-    if (costs[i].fixed() <= room || !CanTile(items[i], max_groups)) continue;
-    ABSL_RETURN_IF_ERROR(send_until(i));
-    ABSL_ASSIGN_OR_RETURN(results.emplace_back(),
-                          QuantizeInTiles(items[i], max_groups, [&](const QuantizeItem& tile) {
-                            return Only(Quantize(connection, session_id, step, {&tile, 1}));
-                          }));
-  }
-  ABSL_RETURN_IF_ERROR(send_until(items.size()));
+  ABSL_RETURN_IF_ERROR(ForEachCall(connection, session_id, costs, call));
   return results;
 }
 

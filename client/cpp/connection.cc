@@ -38,6 +38,14 @@ absl::Status Connection::Handshake() {
   return absl::OkStatus();
 }
 
+absl::StatusOr<std::string> Connection::CreateBuffer(const std::string& session_id, uint64_t size) {
+  v1::CreateBufferRequest request;
+  request.set_session_id(session_id);
+  request.set_size(size);
+  ABSL_ASSIGN_OR_RETURN(const auto response, Call(&Stub::CreateBuffer, request));
+  return response.buffer_id();
+}
+
 absl::Status Connection::DeleteSession(const std::string& session_id) {
   v1::DeleteSessionRequest request;
   request.set_session_id(session_id);

@@ -45,6 +45,9 @@ class Connection {
     return response;
   }
 
+  // Returns the new buffer's id.
+  absl::StatusOr<std::string> CreateBuffer(const std::string& session_id, uint64_t size);
+
   // Destructors wait for these three, so each gives up on a silent server after connect_timeout.
   absl::Status DeleteSession(const std::string& session_id);
   absl::Status DeleteBuffer(const std::string& session_id, const std::string& buffer_id);
@@ -61,7 +64,7 @@ class Connection {
   LeaseKeeper leases_;
 };
 
-// What a Session shares with its Linear handles.
+// What a Session shares with its layers, blocks, handles and tensors.
 struct SessionState {
   const std::shared_ptr<Connection> connection;
   const std::string id;

@@ -3,13 +3,16 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "client/cpp/call.h"
+#include "client/cpp/chain.h"
 #include "client/cpp/connection.h"
-#include "client/cpp/transport.h"
 #include "client/cpp/wire.h"
 
 namespace fp8d::client {
 
-using internal::Cost;
+using internal::Call;
+using internal::Chain;
+using internal::ReceiveIfAny;
 using internal::Strides;
 using internal::Stub;
 using internal::Transfer;
@@ -18,66 +21,69 @@ Linear::Linear(std::shared_ptr<internal::SessionState> session, const LayerInfo&
     : session_(std::move(session)),
       name_(info.name),
       in_features_(info.in_features),
-      out_features_(info.out_features) {}
+      out_features_(info.out_features),
+      has_bias_(info.has_bias) {}
 
-absl::StatusOr<ForwardResult> Linear::Forward(const TensorView& input,
+absl::StatusOr<ForwardResult> Linear::Forward(const Operand& input,
                                               const ForwardOptions& options) const {
-  const DType output_dtype = options.output_dtype.value_or(input.dtype);
-  Shape output_shape = input.shape;
-  if (!output_shape.empty()) output_shape.pop_back();
-  output_shape.push_back(out_features_);
-  Cost cost{.request = {.fixed = name_.size()}};
-  ABSL_RETURN_IF_ERROR(cost.AddInput("input", input));
-  ABSL_RETURN_IF_ERROR(cost.response.AddPayload(output_shape, ElementSize(output_dtype)));
+  ABSL_ASSIGN_OR_RETURN(const Chain chain, Chain::Of(session_, {*this}));
+  return internal::Forward(chain, input, options);
+}
 
-  internal::Connection& connection = *session_->connection;
-  ForwardResult result;
-  ABSL_RETURN_IF_ERROR(
-      internal::OneCall(connection, session_->id, cost, [&](Transfer& transfer) -> absl::Status {
-        v1::ForwardRequest request;
-        request.set_session_id(session_->id);
-        request.set_step(session_->step);
-        request.set_layer(name_);
-        request.set_output_dtype(internal::ToProto(output_dtype));
-        request.set_read_only(!options.record);
-        ABSL_RETURN_IF_ERROR(
-            transfer.Send(input, Strides::kRowsOrColumns, *request.mutable_input()));
-        ABSL_RETURN_IF_ERROR(transfer.Expect(output_shape, ElementSize(output_dtype),
-                                             [&] { return request.mutable_output_to(); }));
-        ABSL_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Forward, request));
-        ABSL_ASSIGN_OR_RETURN(result.output, transfer.Receive(response.output()));
-        result.nonfinite = response.nonfinite();
-        result.clipped = response.clipped();
-        return absl::OkStatus();
+absl::StatusOr<BackwardResult> Linear::Backward(Handle& handle, const Operand& grad_output,
+                                                const BackwardOptions& options) const {
+  ABSL_ASSIGN_OR_RETURN(const Chain chain, Chain::Of(session_, {*this}));
+  return internal::Backward(chain, handle, grad_output, options);
+}
+
+absl::StatusOr<AccumulatedGradients> Linear::FetchGradients(const FetchOptions& options) const {
+  v1::FetchGradientsRequest request;
+  request.set_layer(name_);
+  request.set_dtype(internal::ToProto(options.dtype));
+  request.set_keep(options.keep);
+  Call call(*session_);
+  call.Expect({options.dtype, {out_features_, in_features_}},
+              [&] { return request.mutable_grad_weight_to(); });
+  if (has_bias_) call.ExpectInline({options.dtype, {out_features_}});
+  AccumulatedGradients result;
+  ABSL_RETURN_IF_ERROR(call.Make(&Stub::FetchGradients, request,
+                                 [&](const auto& response, Transfer& transfer) -> absl::Status {
+                                   result.count = response.count();
+                                   ABSL_RETURN_IF_ERROR(ReceiveIfAny(response.grad_weight(),
+                                                                     transfer, result.weight));
+                                   return ReceiveIfAny(response.grad_bias(), transfer, result.bias);
+                                 }));
+  return result;
+}
+
+absl::StatusOr<StoredWeights> Linear::GetWeights() const {
+  v1::GetWeightsRequest request;
+  request.set_layer(name_);
+  Call call(*session_);
+  // Only the server knows their types, so this allows for the widest.
+  call.Expect({DType::kFp32, {out_features_, in_features_}},
+              [&] { return request.mutable_weight_to(); });
+  if (has_bias_) call.ExpectInline({DType::kFp32, {out_features_}});
+  StoredWeights result;
+  ABSL_RETURN_IF_ERROR(call.Make(
+      &Stub::GetWeights, request, [&](const auto& response, Transfer& transfer) -> absl::Status {
+        result.version = response.layer().weight_version();
+        ABSL_RETURN_IF_ERROR(ReceiveIfAny(response.weight(), transfer, result.weight));
+        return ReceiveIfAny(response.bias(), transfer, result.bias);
       }));
   return result;
 }
 
 absl::StatusOr<uint64_t> Linear::SetWeights(const Weights& weights) const {
-  Cost cost{.request = {.fixed = name_.size()}};
-  ABSL_RETURN_IF_ERROR(cost.AddInput("weight", weights.weight));
-  ABSL_RETURN_IF_ERROR(cost.AddInput("bias", weights.bias));
-
-  internal::Connection& connection = *session_->connection;
-  uint64_t version = 0;
-  ABSL_RETURN_IF_ERROR(
-      internal::OneCall(connection, session_->id, cost, [&](Transfer& transfer) -> absl::Status {
-        v1::SetWeightsRequest request;
-        request.set_session_id(session_->id);
-        request.set_layer(name_);
-        if (weights.bias) {
-          ABSL_RETURN_IF_ERROR(
-              transfer.Send(*weights.bias, Strides::kContiguous, *request.mutable_bias()));
-        }
-        if (weights.weight) {
-          ABSL_RETURN_IF_ERROR(
-              transfer.Send(*weights.weight, Strides::kRowsOrColumns, *request.mutable_weight()));
-        }
-        ABSL_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::SetWeights, request));
-        version = response.layer().weight_version();
-        return absl::OkStatus();
-      }));
-  return version;
+  v1::SetWeightsRequest request;
+  request.set_layer(name_);
+  Call call(*session_);
+  if (weights.bias) call.Send("bias", *weights.bias, Strides::kContiguous, *request.mutable_bias());
+  if (weights.weight) {
+    call.Send("weight", *weights.weight, Strides::kRowsOrColumns, *request.mutable_weight());
+  }
+  ABSL_ASSIGN_OR_RETURN(const auto response, call.Make(&Stub::SetWeights, request));
+  return response.layer().weight_version();
 }
 
 absl::Status Linear::Delete() const {

@@ -29,6 +29,11 @@ std::string_view Name(Granularity granularity) {
 
 std::string_view Name(AmaxAlgorithm algorithm) { return NameIn(algorithm, {"max", "most_recent"}); }
 
-std::string_view Name(Recipe recipe) { return NameIn(recipe, {"delayed", "tensorwise"}); }
+std::string_view Name(Recipe recipe) {
+  return NameIn(recipe,
+                {"delayed", "tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "bf16"});
+}
+
+std::string_view Name(Scaling scaling) { return NameIn(scaling, {"delayed", "dynamic"}); }
 
 }  // namespace fp8d::client

@@ -1,11 +1,15 @@
 #include "fp8d/session.h"
 
+#include <algorithm>
 #include <utility>
+#include <variant>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "client/cpp/call.h"
 #include "client/cpp/casts.h"
+#include "client/cpp/chain.h"
 #include "client/cpp/connection.h"
 #include "client/cpp/transport.h"
 #include "client/cpp/wire.h"
@@ -102,30 +106,17 @@ absl::Status Session::Refresh() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<Linear> Session::CreateLinear(std::string_view name, const TensorView& weight,
+absl::StatusOr<Linear> Session::CreateLinear(std::string_view name, const Operand& weight,
                                              const LinearOptions& options) const {
-  Cost cost{.request = {.fixed = name.size()}};
-  ABSL_RETURN_IF_ERROR(cost.AddInput("weight", weight));
-  ABSL_RETURN_IF_ERROR(cost.AddInput("bias", options.bias));
-  LayerInfo layer;
-  ABSL_RETURN_IF_ERROR(
-      internal::OneCall(*state_->connection, id(), cost, [&](Transfer& transfer) -> absl::Status {
-        v1::CreateLayerRequest request;
-        request.set_session_id(id());
-        request.set_name(name);
-        request.set_recipe(internal::ToProto(options.recipe));
-        if (options.bias) {
-          ABSL_RETURN_IF_ERROR(
-              transfer.Send(*options.bias, Strides::kContiguous, *request.mutable_bias()));
-        }
-        ABSL_RETURN_IF_ERROR(
-            transfer.Send(weight, Strides::kRowsOrColumns, *request.mutable_weight()));
-        ABSL_ASSIGN_OR_RETURN(const auto response,
-                              state_->connection->Call(&Stub::CreateLayer, request));
-        layer = internal::FromProto(response.layer());
-        return absl::OkStatus();
-      }));
-  return Linear(state_, layer);
+  v1::CreateLayerRequest request;
+  request.set_name(name);
+  request.set_recipe(internal::ToProto(options.recipe));
+  *request.mutable_options() = internal::ToProto(options.options);
+  internal::Call call(*state_);
+  if (options.bias) call.Send("bias", *options.bias, Strides::kContiguous, *request.mutable_bias());
+  call.Send("weight", weight, Strides::kRowsOrColumns, *request.mutable_weight());
+  ABSL_ASSIGN_OR_RETURN(const auto response, call.Make(&Stub::CreateLayer, request));
+  return Linear(state_, internal::FromProto(response.layer()));
 }
 
 absl::StatusOr<Linear> Session::GetLinear(std::string_view name) const {
@@ -137,6 +128,40 @@ absl::StatusOr<Linear> Session::GetLinear(std::string_view name) const {
   }
   return absl::NotFoundError(
       absl::StrCat("the session has no layer \"", absl::Utf8SafeCEscape(name), "\""));
+}
+
+absl::StatusOr<Block> Session::CreateBlock(absl::Span<const Stage> stages) const {
+  for (const Stage& stage : stages) {
+    const auto* layer = std::get_if<Linear>(&stage);
+    if (layer != nullptr && layer->session_->id != id()) {
+      return absl::InvalidArgumentError(absl::StrCat(
+          "the layer \"", absl::Utf8SafeCEscape(layer->name()), "\" belongs to another session"));
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(internal::Chain chain, internal::Chain::Of(state_, stages));
+  return Block(std::make_shared<const internal::Chain>(std::move(chain)));
+}
+
+absl::StatusOr<uint64_t> Session::DropHandles() const {
+  v1::DropHandlesRequest request;
+  request.set_session_id(id());
+  request.set_all(true);
+  ABSL_ASSIGN_OR_RETURN(const auto response, state_->connection->Call(&Stub::DropHandles, request));
+  return response.dropped();
+}
+
+absl::StatusOr<ServerTensor> Session::Allocate(DType dtype, Shape shape) const {
+  ABSL_ASSIGN_OR_RETURN(const size_t size, ByteSize(shape, ElementSize(dtype)));
+  ABSL_ASSIGN_OR_RETURN(std::string buffer_id,
+                        state_->connection->CreateBuffer(id(), std::max<size_t>(size, 1)));
+  return ServerTensor(state_, std::move(buffer_id), dtype, std::move(shape));
+}
+
+absl::StatusOr<ServerTensor> Session::Upload(const TensorView& view) const {
+  ABSL_RETURN_IF_ERROR(view.Validate());
+  ABSL_ASSIGN_OR_RETURN(ServerTensor tensor, Allocate(view.dtype, view.shape));
+  ABSL_RETURN_IF_ERROR(tensor.Write(view));
+  return tensor;
 }
 
 absl::StatusOr<std::string> Session::Export() const {

@@ -50,6 +50,17 @@ bool IsDenseTranspose(const TensorView& view) {
   return view.shape.size() == 2 && view.strides == std::vector<int64_t>{1, view.shape[0]};
 }
 
+// The bytes that the items of one message may take.
+uint64_t MessageRoom(const Connection& connection) {
+  uint64_t limit = kLargestMessage;
+  for (const uint64_t other :
+       {connection.limits().max_message_bytes, connection.limits().max_queued_bytes,
+        connection.options().max_message_bytes}) {
+    if (other != 0) limit = std::min(limit, other);
+  }
+  return limit - std::min(limit, kCallOverhead);
+}
+
 class GrpcTransfer final : public Transfer {
  public:
   GrpcTransfer(Connection& connection, std::string session_id, uint64_t request_room,
@@ -84,21 +95,20 @@ class GrpcTransfer final : public Transfer {
       return absl::OkStatus();
     }
     ABSL_ASSIGN_OR_RETURN(*to.mutable_buffer(), NewBuffer(bytes.size()));
-    v1::WriteBufferRequest request;
-    request.set_session_id(session_id_);
-    *request.mutable_to() = to.buffer();
-    for (uint64_t offset = 0; offset < bytes.size(); offset += chunk_bytes_) {
-      request.mutable_to()->set_offset(offset);
-      request.set_data(bytes.Subcord(offset, chunk_bytes_));
-      ABSL_RETURN_IF_ERROR(connection_.Call(&Stub::WriteBuffer, request).status());
-    }
-    return absl::OkStatus();
+    return WriteChunks(bytes, to.buffer().buffer_id());
   }
 
   absl::Status SendInline(const TensorView& view, v1::Tensor& to) override {
     ABSL_ASSIGN_OR_RETURN(const absl::Cord bytes, Describe(view, Strides::kContiguous, to));
     to.set_data(bytes);
     return absl::OkStatus();
+  }
+
+  absl::Status Store(const TensorView& view, const std::string& buffer_id) override {
+    v1::Tensor description;
+    ABSL_ASSIGN_OR_RETURN(const absl::Cord bytes,
+                          Describe(view, Strides::kContiguous, description));
+    return WriteChunks(bytes, buffer_id);
   }
 
   absl::Status Expect(const Shape& shape, size_t element_size,
@@ -153,16 +163,25 @@ class GrpcTransfer final : public Transfer {
     return absl::MakeCordFromExternal(bytes, [loan = loan_] {});
   }
 
+  absl::Status WriteChunks(const absl::Cord& bytes, const std::string& buffer_id) {
+    v1::WriteBufferRequest request;
+    request.set_session_id(session_id_);
+    request.mutable_to()->set_buffer_id(buffer_id);
+    for (uint64_t offset = 0; offset < bytes.size(); offset += chunk_bytes_) {
+      request.mutable_to()->set_offset(offset);
+      request.set_data(bytes.Subcord(offset, chunk_bytes_));
+      ABSL_RETURN_IF_ERROR(connection_.Call(&Stub::WriteBuffer, request).status());
+    }
+    return absl::OkStatus();
+  }
+
   absl::StatusOr<v1::BufferRange> NewBuffer(uint64_t size) {
     if (session_id_.empty()) {
       ABSL_RETURN_IF_ERROR(OpenTemporarySession());
     }
-    v1::CreateBufferRequest request;
-    request.set_session_id(session_id_);
-    request.set_size(size);
-    ABSL_ASSIGN_OR_RETURN(const auto response, connection_.Call(&Stub::CreateBuffer, request));
+    ABSL_ASSIGN_OR_RETURN(std::string id, connection_.CreateBuffer(session_id_, size));
     v1::BufferRange range;
-    range.set_buffer_id(buffers_.emplace_back(response.buffer_id()));
+    range.set_buffer_id(buffers_.emplace_back(std::move(id)));
     return range;
   }
 
@@ -215,26 +234,16 @@ absl::Status Cost::AddInput(std::string_view role, const TensorView& view) {
   return request.AddPayload(view.shape, ElementSize(view.dtype));
 }
 
-uint64_t MessageRoom(const Connection& connection) {
-  uint64_t limit = kLargestMessage;
-  for (const uint64_t other :
-       {connection.limits().max_message_bytes, connection.limits().max_queued_bytes,
-        connection.options().max_message_bytes}) {
-    if (other != 0) limit = std::min(limit, other);
-  }
-  return limit - std::min(limit, kCallOverhead);
-}
-
 absl::Status ForEachCall(
     Connection& connection, const std::string& session_id, std::span<const Cost> costs,
     absl::FunctionRef<absl::Status(Transfer& transfer, size_t begin, size_t end)> call) {
   const uint64_t room = MessageRoom(connection);
   for (const Cost& cost : costs) {
-    if (cost.fixed() > room) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("a tensor's scales, names and shapes take ", cost.fixed(),
-                       " bytes, but a message has room for ", room,
-                       "; quantize fewer rows at a time, or raise --max_message_bytes"));
+    if (const uint64_t fixed = std::max(cost.request.fixed, cost.response.fixed); fixed > room) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "what cannot travel through a buffer (names, shapes, given scales, the gradients of "
+          "biases and norms) takes ",
+          fixed, " bytes, but a message has room for ", room, "; raise --max_message_bytes"));
     }
   }
   const auto fits = [room](const Load& load) { return load.fixed + load.payload <= room; };

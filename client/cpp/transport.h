@@ -1,9 +1,8 @@
-// How tensors' bytes travel. Nothing outside this file and its source knows of chunks or buffers.
+// How tensors' bytes travel. Nothing outside this file and its source knows of chunks.
 
 #ifndef FP8D_CLIENT_CPP_TRANSPORT_H_
 #define FP8D_CLIENT_CPP_TRANSPORT_H_
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -36,8 +35,6 @@ struct Cost {
   absl::Status AddInput(std::string_view role, const std::optional<TensorView>& view) {
     return view ? AddInput(role, *view) : absl::OkStatus();
   }
-  // What one message must have room for.
-  uint64_t fixed() const { return std::max(request.fixed, response.fixed); }
 
   Load request;
   Load response;
@@ -60,6 +57,9 @@ class Transfer {
   virtual absl::Status Send(const TensorView& view, Strides strides, v1::Tensor& to) = 0;
   virtual absl::Status SendInline(const TensorView& view, v1::Tensor& to) = 0;
 
+  // Copies `view`, which must be valid, to the start of one of the session's buffers.
+  virtual absl::Status Store(const TensorView& view, const std::string& buffer_id) = 0;
+
   // Makes room for a result. If it cannot come back inline, fills in the request's `to()`.
   virtual absl::Status Expect(const Shape& shape, size_t element_size,
                               absl::FunctionRef<v1::BufferRange*()> to) = 0;
@@ -67,9 +67,6 @@ class Transfer {
   // A result's elements, from wherever they lie.
   virtual absl::StatusOr<Tensor> Receive(const v1::Tensor& from) = 0;
 };
-
-// The bytes that the items of one message may take.
-uint64_t MessageRoom(const Connection& connection);
 
 // Splits a batch into runs [begin, end) that each fit one call, and has `call` make each in turn.
 // Requests borrow the caller's memory, and this function waits to get it back, so a request must

@@ -2,6 +2,8 @@
 
 #include <optional>
 
+#include "absl/strings/str_cat.h"
+
 namespace fp8d::client::internal {
 namespace {
 
@@ -17,7 +19,9 @@ static_assert(static_cast<int>(Format::kE5M2) == v1::FORMAT_E5M2);
 static_assert(static_cast<int>(Granularity::kMx) == v1::GRANULARITY_MX);
 static_assert(static_cast<int>(Layout::kBoth) == v1::LAYOUT_BOTH);
 static_assert(static_cast<int>(NormKind::kRms) == v1::NORM_KIND_RMS);
-static_assert(static_cast<int>(Recipe::kTensorwise) == v1::RECIPE_TENSORWISE);
+static_assert(static_cast<int>(Recipe::kBf16) == v1::RECIPE_BF16);
+static_assert(static_cast<int>(Scaling::kDynamic) == v1::SCALING_DYNAMIC);
+static_assert(static_cast<int>(WeightGradient::kSkip) == v1::WEIGHT_GRADIENT_SKIP);
 static_assert(static_cast<int>(AmaxAlgorithm::kMostRecent) == v1::AMAX_ALGORITHM_MOST_RECENT);
 
 v1::ScalingOptions ToProto(const ScalingOptions& options) {
@@ -26,6 +30,19 @@ v1::ScalingOptions ToProto(const ScalingOptions& options) {
   proto.set_margin(options.margin);
   proto.set_algorithm(static_cast<v1::AmaxAlgorithm>(options.algorithm));
   if (options.initial_scale) proto.set_initial_scale(*options.initial_scale);
+  return proto;
+}
+
+v1::LayerOptions ToProto(const LayerOptions& options) {
+  v1::LayerOptions proto;
+  if (options.input_scaling) proto.set_input_scaling(ToProto(*options.input_scaling));
+  if (options.weight_scaling) proto.set_weight_scaling(ToProto(*options.weight_scaling));
+  if (options.grad_output_scaling) {
+    proto.set_grad_output_scaling(ToProto(*options.grad_output_scaling));
+  }
+  if (options.fast_output) proto.set_fast_output(*options.fast_output);
+  if (options.fast_grad_input) proto.set_fast_grad_input(*options.fast_grad_input);
+  if (options.fast_grad_weight) proto.set_fast_grad_weight(*options.fast_grad_weight);
   return proto;
 }
 
@@ -41,6 +58,7 @@ ServerInfo FromProto(const v1::GetServerInfoResponse& proto) {
                              .max_slots = limits.max_slots(),
                              .max_sessions = limits.max_sessions(),
                              .max_session_bytes = limits.max_session_bytes(),
+                             .max_session_objects = limits.max_session_objects(),
                              .max_queued_bytes = limits.max_queued_bytes(),
                              .max_lease = absl::Seconds(limits.max_lease_seconds())},
                   .session_count = proto.session_count()};
@@ -68,16 +86,28 @@ SessionInfo FromProto(const v1::Session& proto) {
           .device = proto.device(),
           .slot_count = proto.slot_count(),
           .layer_count = proto.layer_count(),
+          .handle_count = proto.handle_count(),
           .memory_bytes = proto.memory_bytes()};
 }
 
 LayerInfo FromProto(const v1::Layer& proto) {
+  const v1::LayerOptions& options = proto.options();
+  const auto scaling = [](v1::Scaling value) {
+    return OptionalIf(value != v1::SCALING_UNSPECIFIED, static_cast<Scaling>(value));
+  };
   return {.name = proto.name(),
           .recipe = static_cast<Recipe>(proto.recipe()),
           .in_features = proto.in_features(),
           .out_features = proto.out_features(),
           .has_bias = proto.has_bias(),
-          .weight_version = proto.weight_version()};
+          .weight_version = proto.weight_version(),
+          .weight_dtype = static_cast<DType>(proto.weight_dtype()),
+          .options = {.input_scaling = scaling(options.input_scaling()),
+                      .weight_scaling = scaling(options.weight_scaling()),
+                      .grad_output_scaling = scaling(options.grad_output_scaling()),
+                      .fast_output = options.fast_output(),
+                      .fast_grad_input = options.fast_grad_input(),
+                      .fast_grad_weight = options.fast_grad_weight()}};
 }
 
 SessionDetails FromProto(const v1::GetSessionResponse& proto) {
@@ -91,6 +121,26 @@ SessionDetails FromProto(const v1::GetSessionResponse& proto) {
   }
   for (const v1::Layer& layer : proto.layers()) details.layers.push_back(FromProto(layer));
   return details;
+}
+
+Timing FromProto(const v1::Timing& proto) {
+  Timing timing{.queue = absl::Seconds(proto.queue_seconds()),
+                .copy_in = absl::Seconds(proto.copy_in_seconds()),
+                .compute = absl::Seconds(proto.compute_seconds()),
+                .copy_out = absl::Seconds(proto.copy_out_seconds()),
+                .host = absl::Seconds(proto.host_seconds())};
+  for (const v1::KernelTiming& kernel : proto.kernels()) {
+    timing.kernels.push_back({.name = kernel.kernel(),
+                              .start = absl::Seconds(kernel.start_seconds()),
+                              .duration = absl::Seconds(kernel.seconds())});
+  }
+  return timing;
+}
+
+absl::Status CheckResultCount(int got, size_t expected) {
+  if (static_cast<size_t>(got) == expected) return absl::OkStatus();
+  return absl::DataLossError(
+      absl::StrCat("the server sent ", got, " results where ", expected, " were due"));
 }
 
 }  // namespace fp8d::client::internal

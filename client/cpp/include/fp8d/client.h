@@ -12,11 +12,14 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
-#include "fp8d/info.h"      // IWYU pragma: export
-#include "fp8d/linear.h"    // IWYU pragma: export
-#include "fp8d/quantize.h"  // IWYU pragma: export
-#include "fp8d/session.h"   // IWYU pragma: export
-#include "fp8d/tensor.h"    // IWYU pragma: export
+#include "fp8d/block.h"          // IWYU pragma: export
+#include "fp8d/info.h"           // IWYU pragma: export
+#include "fp8d/linear.h"         // IWYU pragma: export
+#include "fp8d/pass.h"           // IWYU pragma: export
+#include "fp8d/quantize.h"       // IWYU pragma: export
+#include "fp8d/server_tensor.h"  // IWYU pragma: export
+#include "fp8d/session.h"        // IWYU pragma: export
+#include "fp8d/tensor.h"         // IWYU pragma: export
 
 namespace grpc {
 class Channel;

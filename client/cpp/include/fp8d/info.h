@@ -3,6 +3,7 @@
 #ifndef FP8D_INFO_H_
 #define FP8D_INFO_H_
 
+#include <array>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -32,6 +33,7 @@ struct ServerLimits {
   uint64_t max_slots = 0;
   uint64_t max_sessions = 0;
   uint64_t max_session_bytes = 0;
+  uint64_t max_session_objects = 0;
   uint64_t max_queued_bytes = 0;
   absl::Duration max_lease;
 };
@@ -47,11 +49,30 @@ struct ServerInfo {
 enum class AmaxAlgorithm { kMax = 1, kMostRecent };
 
 // How a linear layer scales its operands.
-enum class Recipe { kDelayed = 1, kTensorwise };
+enum class Recipe { kDelayed = 1, kTensorwise, kRowwise, kRowwiseWithGwHp, kBlockwise, kBf16 };
+
+inline constexpr std::array kRecipes = {Recipe::kDelayed,   Recipe::kTensorwise,
+                                        Recipe::kRowwise,   Recipe::kRowwiseWithGwHp,
+                                        Recipe::kBlockwise, Recipe::kBf16};
+
+// Where an operand's scale comes from, under Recipe::kDelayed and Recipe::kTensorwise.
+enum class Scaling { kDelayed = 1, kDynamic };
 
 // As in "most_recent" and "tensorwise".
 std::string_view Name(AmaxAlgorithm algorithm);
 std::string_view Name(Recipe recipe);
+std::string_view Name(Scaling scaling);
+
+// Changes to a recipe. What is absent is as the recipe says.
+struct LayerOptions {
+  std::optional<Scaling> input_scaling;
+  std::optional<Scaling> weight_scaling;
+  std::optional<Scaling> grad_output_scaling;
+  // Fast accumulation in the products for Y, dX and dW.
+  std::optional<bool> fast_output;
+  std::optional<bool> fast_grad_input;
+  std::optional<bool> fast_grad_weight;
+};
 
 // A session's delayed-scaling settings, fixed for its life.
 struct ScalingOptions {
@@ -74,6 +95,7 @@ struct SessionInfo {
   std::string device;
   uint64_t slot_count = 0;
   uint64_t layer_count = 0;
+  uint64_t handle_count = 0;
   uint64_t memory_bytes = 0;
 };
 
@@ -95,6 +117,9 @@ struct LayerInfo {
   int64_t out_features = 0;
   bool has_bias = false;
   uint64_t weight_version = 0;
+  DType weight_dtype = DType::kFp32;
+  // As they apply.
+  LayerOptions options;
 };
 
 struct SessionDetails {

@@ -9,54 +9,64 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "fp8d/info.h"
+#include "fp8d/pass.h"
+#include "fp8d/server_tensor.h"
 #include "fp8d/tensor.h"
 
 namespace fp8d::client {
 
-namespace internal {
-struct SessionState;
-}
-
 struct LinearOptions {
   // [out_features].
-  std::optional<TensorView> bias;
+  std::optional<Operand> bias;
   Recipe recipe = Recipe::kDelayed;
+  LayerOptions options;
 };
 
 // What is absent stays as it is.
 struct Weights {
-  std::optional<TensorView> weight;
-  std::optional<TensorView> bias;
+  std::optional<Operand> weight;
+  std::optional<Operand> bias;
 };
 
-struct ForwardOptions {
-  // The input's type if absent.
-  std::optional<DType> output_dtype;
-  // False for evaluation: uses the slots' scales and leaves no trace.
-  bool record = true;
+// In the types that they were given in.
+struct StoredWeights : Parameters {
+  uint64_t version = 0;
 };
 
-struct ForwardResult {
-  // [..., out_features].
-  Tensor output;
-  // Both count over the operands that this call cast.
-  uint64_t nonfinite = 0;
-  uint64_t clipped = 0;
+struct FetchOptions {
+  DType dtype = DType::kFp32;
+  // Leaves the sums as they are.
+  bool keep = false;
 };
 
-// A handle to a layer Y = X * W^T + b whose weights stay on the server. The session owns the layer:
-// destroying a handle frees nothing, and once the session has ended, calls give NOT_FOUND.
+struct AccumulatedGradients : Parameters {
+  // The backward passes that were added up.
+  uint64_t count = 0;
+};
+
+// Refers to a layer Y = X * W^T + b whose weights stay on the server. The session owns the layer:
+// destroying this object frees nothing, and once the session has ended, calls give NOT_FOUND.
 // Copyable and thread-safe.
 class Linear {
  public:
   const std::string& name() const { return name_; }
   int64_t in_features() const { return in_features_; }
   int64_t out_features() const { return out_features_; }
+  bool has_bias() const { return has_bias_; }
 
   // `input` is [..., in_features] and may have no rows.
-  absl::StatusOr<ForwardResult> Forward(const TensorView& input,
+  absl::StatusOr<ForwardResult> Forward(const Operand& input,
                                         const ForwardOptions& options = {}) const;
 
+  // `handle` is from this layer's Forward(), and success leaves it empty. FAILED_PRECONDITION if
+  // the weight has been set since.
+  absl::StatusOr<BackwardResult> Backward(Handle& handle, const Operand& grad_output,
+                                          const BackwardOptions& options = {}) const;
+
+  // Reads the sums of WeightGradient::kAccumulate, and starts them again from zero.
+  absl::StatusOr<AccumulatedGradients> FetchGradients(const FetchOptions& options = {}) const;
+
+  absl::StatusOr<StoredWeights> GetWeights() const;
   // Returns the new weight version.
   absl::StatusOr<uint64_t> SetWeights(const Weights& weights) const;
 
@@ -71,6 +81,7 @@ class Linear {
   std::string name_;
   int64_t in_features_;
   int64_t out_features_;
+  bool has_bias_;
 };
 
 }  // namespace fp8d::client

@@ -12,9 +12,11 @@
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "fp8d/block.h"
 #include "fp8d/info.h"
 #include "fp8d/linear.h"
 #include "fp8d/quantize.h"
+#include "fp8d/server_tensor.h"
 #include "fp8d/tensor.h"
 
 namespace fp8d::client {
@@ -77,9 +79,20 @@ class Session {
   absl::Status Refresh();
 
   // `weight` is [out_features, in_features].
-  absl::StatusOr<Linear> CreateLinear(std::string_view name, const TensorView& weight,
+  absl::StatusOr<Linear> CreateLinear(std::string_view name, const Operand& weight,
                                       const LinearOptions& options = {}) const;
   absl::StatusOr<Linear> GetLinear(std::string_view name) const;
+
+  // Checks the chain, and calls no server. Its layers must be this session's.
+  absl::StatusOr<Block> CreateBlock(absl::Span<const Stage> stages) const;
+
+  // Frees what every forward pass of this session has kept, in this process or in another. Returns
+  // how many of the server's handles that was.
+  absl::StatusOr<uint64_t> DropHandles() const;
+
+  // Memory on the session's device: zeroed, or a contiguous copy of `view`.
+  absl::StatusOr<ServerTensor> Allocate(DType dtype, Shape shape) const;
+  absl::StatusOr<ServerTensor> Upload(const TensorView& view) const;
 
   // The scaling state, without layers, as opaque bytes for Client::ImportSession on any server.
   absl::StatusOr<std::string> Export() const;

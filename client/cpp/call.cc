@@ -1,0 +1,93 @@
+#include "client/cpp/call.h"
+
+#include <algorithm>
+#include <utility>
+#include <variant>
+
+#include "absl/strings/str_cat.h"
+#include "client/cpp/wire.h"
+
+namespace fp8d::client::internal {
+
+TensorType TensorType::Of(const Operand& operand) {
+  if (const auto* view = std::get_if<TensorView>(&operand)) return {view->dtype, view->shape};
+  const auto& tensor = std::get<ServerTensor>(operand);
+  return {tensor.dtype(), tensor.shape()};
+}
+
+v1::Tensor TensorType::At(const v1::BufferRange& place) const {
+  v1::Tensor tensor;
+  tensor.set_dtype(ToProto(dtype));
+  tensor.mutable_shape()->Assign(shape.begin(), shape.end());
+  *tensor.mutable_buffer() = place;
+  return tensor;
+}
+
+absl::Status TensorType::Match(std::string_view role, const TensorType& given) const {
+  if (given.dtype == dtype && given.shape == shape) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(role, ": ", Name(given.dtype), " ",
+                                                 ToString(given.shape), " given, but ", Name(dtype),
+                                                 " ", ToString(shape), " is needed"));
+}
+
+v1::BufferRange PlaceOf(const ServerTensor& tensor) {
+  v1::BufferRange place;
+  place.set_buffer_id(tensor.buffer_id());
+  return place;
+}
+
+void Call::Send(std::string_view role, const Operand& operand, Strides strides, v1::Tensor& to) {
+  if (const auto* view = std::get_if<TensorView>(&operand)) {
+    status_.Update(cost_.AddInput(role, *view));
+    inputs_.push_back({view, strides, &to});
+  } else {
+    to = TensorType::Of(operand).At(PlaceOf(std::get<ServerTensor>(operand)));
+  }
+}
+
+void Call::Expect(const TensorType& type, std::function<v1::BufferRange*()> to) {
+  status_.Update(cost_.response.AddPayload(type.shape, ElementSize(type.dtype)));
+  outputs_.push_back({type, std::move(to)});
+}
+
+void Call::ExpectInline(const TensorType& type) {
+  status_.Update(cost_.response.AddInline(type.shape, ElementSize(type.dtype)));
+}
+
+void Call::ExpectDescription(const Shape& shape) {
+  status_.Update(cost_.response.AddInline(shape, /*element_size=*/0));
+}
+
+v1::BufferRange Call::ExpectIn(std::string_view role, const TensorType& type,
+                               const ServerTensor& tensor) {
+  status_.Update(type.Match(role, TensorType::Of(tensor)));
+  ExpectDescription(type.shape);
+  return PlaceOf(tensor);
+}
+
+absl::Status Call::Place(Transfer& transfer) {
+  for (auto input = inputs_.begin(); input != inputs_.end(); ++input) {
+    // A view that the request names twice goes into a buffer only once.
+    const auto stored = std::find_if(inputs_.begin(), input, [&](const Input& earlier) {
+      return earlier.view == input->view && earlier.strides == input->strides &&
+             earlier.to->has_buffer();
+    });
+    if (stored != input) {
+      *input->to = *stored->to;
+    } else {
+      ABSL_RETURN_IF_ERROR(transfer.Send(*input->view, input->strides, *input->to));
+    }
+  }
+  for (const auto& [type, to] : outputs_) {
+    ABSL_RETURN_IF_ERROR(transfer.Expect(type.shape, ElementSize(type.dtype), to));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status ReceiveIfAny(const v1::Tensor& from, Transfer& transfer, Tensor& to) {
+  if (from.dtype() == v1::DATA_TYPE_UNSPECIFIED) return absl::OkStatus();
+  ABSL_ASSIGN_OR_RETURN(to, transfer.Receive(from));
+  return absl::OkStatus();
+}
+
+}  // namespace fp8d::client::internal

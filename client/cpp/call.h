@@ -1,0 +1,107 @@
+#ifndef FP8D_CLIENT_CPP_CALL_H_
+#define FP8D_CLIENT_CPP_CALL_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/status/status_macros.h"
+#include "absl/status/statusor.h"
+#include "client/cpp/connection.h"
+#include "client/cpp/transport.h"
+#include "fp8d/server_tensor.h"
+
+namespace fp8d::client::internal {
+
+struct TensorType {
+  static TensorType Of(const Operand& operand);
+
+  // Describes a contiguous tensor of this type at `place`.
+  v1::Tensor At(const v1::BufferRange& place) const;
+  // An error that names `role`, unless `given` is this type.
+  absl::Status Match(std::string_view role, const TensorType& given) const;
+
+  DType dtype = DType::kFp32;
+  Shape shape;
+};
+
+v1::BufferRange PlaceOf(const ServerTensor& tensor);
+
+// One call in a session. It notes the tensors while the request is written, and places them, inline
+// or in buffers, once it knows them all. The first fault in a tensor is Make()'s result. Operands
+// and the request must stay where they are until then. Used once, by one thread.
+class Call {
+ public:
+  explicit Call(const SessionState& session) : session_(session) {}
+
+  void Send(std::string_view role, const Operand& operand, Strides strides, v1::Tensor& to);
+
+  // A result to receive. If it cannot come back inline, the request's `to()` is filled in.
+  void Expect(const TensorType& type, std::function<v1::BufferRange*()> to);
+  // One that can only come back inline.
+  void ExpectInline(const TensorType& type);
+  // One that stays on the server, so that only its description comes back.
+  void ExpectDescription(const Shape& shape);
+  // One that stays in the caller's `tensor`, which must be of `type`. Returns its place.
+  v1::BufferRange ExpectIn(std::string_view role, const TensorType& type,
+                           const ServerTensor& tensor);
+  // Bytes of the response that are no tensor.
+  void ExpectBytes(uint64_t size) { cost_.response.fixed += size; }
+
+  // Sends `request` and empties it. Results in buffers can be read only within `receive`.
+  template <typename Request, typename Response, typename Receive>
+  absl::Status Make(Method<Request, Response> method, Request& request, Receive receive) {
+    ABSL_RETURN_IF_ERROR(status_);
+    request.set_session_id(session_.id);
+    // A response repeats some of its request's names.
+    cost_.request.fixed += request.ByteSizeLong();
+    cost_.response.fixed += request.ByteSizeLong();
+    Connection& connection = *session_.connection;
+    return OneCall(connection, session_.id, cost_, [&](Transfer& transfer) -> absl::Status {
+      const absl::Cleanup return_borrowed_memory = [&] { request = Request(); };
+      ABSL_RETURN_IF_ERROR(Place(transfer));
+      ABSL_ASSIGN_OR_RETURN(const Response response, connection.Call(method, request));
+      return receive(response, transfer);
+    });
+  }
+
+  // The same for a response that holds no tensors.
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Make(Method<Request, Response> method, Request& request) {
+    Response result;
+    ABSL_RETURN_IF_ERROR(Make(method, request, [&](const Response& response, Transfer&) {
+      result = response;
+      return absl::OkStatus();
+    }));
+    return result;
+  }
+
+ private:
+  struct Input {
+    const TensorView* view;
+    Strides strides;
+    v1::Tensor* to;
+  };
+  struct Output {
+    TensorType type;
+    std::function<v1::BufferRange*()> to;
+  };
+
+  absl::Status Place(Transfer& transfer);
+
+  const SessionState& session_;
+  absl::Status status_;
+  Cost cost_;
+  std::vector<Input> inputs_;
+  std::vector<Output> outputs_;
+};
+
+// Leaves `to` as it is if the response has no such tensor.
+absl::Status ReceiveIfAny(const v1::Tensor& from, Transfer& transfer, Tensor& to);
+
+}  // namespace fp8d::client::internal
+
+#endif  // FP8D_CLIENT_CPP_CALL_H_

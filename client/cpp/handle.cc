@@ -1,0 +1,53 @@
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <random>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "client/cpp/chain.h"
+#include "fp8d/pass.h"
+
+namespace fp8d::client {
+
+Handle::Handle() = default;
+
+Handle::Handle(Handle&& other) noexcept = default;
+
+Handle& Handle::operator=(Handle&& other) noexcept {
+  if (this != &other) {
+    Drop().IgnoreError();
+    kept_ = std::move(other.kept_);
+  }
+  return *this;
+}
+
+Handle::~Handle() { Drop().IgnoreError(); }
+
+absl::Status Handle::Drop() {
+  const std::unique_ptr<const internal::Kept> kept = std::move(kept_);
+  if (kept == nullptr) return absl::OkStatus();
+  v1::DropHandlesRequest request;
+  request.set_session_id(kept->session->id);
+  request.mutable_handles()->Assign(kept->names.begin(), kept->names.end());
+  // A destructor waits for this, so it gives up on a silent server.
+  internal::Connection& connection = *kept->session->connection;
+  return connection
+      .Call(&internal::Stub::DropHandles, request, connection.options().connect_timeout)
+      .status();
+}
+
+Handle internal::Kept::NewHandle(const Chain& chain, const TensorType& input) {
+  static std::atomic<uint64_t> next = [] {
+    std::random_device random;
+    return std::uniform_int_distribution<uint64_t>()(random);
+  }();
+  Kept kept{chain.session, chain.outline, input};
+  kept.names.resize(chain.links.size());
+  for (std::string& name : kept.names) name = absl::StrCat(absl::Hex(next++));
+  Handle handle;
+  handle.kept_ = std::make_unique<const Kept>(std::move(kept));
+  return handle;
+}
+
+}  // namespace fp8d::client
