@@ -3,6 +3,7 @@
 #ifndef FP8D_CLIENT_CLI_COMMANDS_H_
 #define FP8D_CLIENT_CLI_COMMANDS_H_
 
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <vector>
@@ -10,6 +11,8 @@
 #include "absl/status/status.h"
 #include "client/cli/contents.h"
 #include "client/cli/endpoint.h"
+#include "client/cli/workload.h"
+#include "fp8d/info.h"
 #include "fp8d/quantize.h"
 
 namespace fp8d::cli {
@@ -46,6 +49,20 @@ struct DequantizeArgs {
 };
 
 absl::Status RunDequantize(const GlobalOptions& global, const DequantizeArgs& args);
+
+struct ProfileArgs {
+  Model model = Model::kLinear;
+  client::Recipe recipe = client::Recipe::kDelayed;
+  client::LayerOptions options;
+  // Their defaults depend on the device.
+  std::optional<int64_t> tokens;
+  std::optional<int64_t> width;
+  std::optional<int64_t> hidden;
+  int steps = 20;
+  std::optional<std::string> trace;
+};
+
+absl::Status RunProfile(const GlobalOptions& global, const ProfileArgs& args);
 
 }  // namespace fp8d::cli
 

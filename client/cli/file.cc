@@ -88,9 +88,9 @@ OutputFile::OutputFile(std::string path)
           absl::StrCat(".fp8ctl-", absl::Hex(std::random_device()()), ".part"))) {}
 
 absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string& path,
-                                                               const InputFile& input) {
+                                                               const InputFile* input) {
   if (struct stat existing{}; stat(path.c_str(), &existing) == 0) {
-    if (input.IsSameFile(existing)) {
+    if (input != nullptr && input->IsSameFile(existing)) {
       return absl::InvalidArgumentError(
           absl::StrCat(path, ": the output would overwrite the input; choose another name"));
     }

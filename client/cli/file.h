@@ -43,9 +43,9 @@ class InputFile {
 // have one at a time.
 class OutputFile {
  public:
-  // Refuses a path that leads to `input`, or to anything but a regular file.
+  // Refuses a path that leads to `input`, if there is one, or to anything but a regular file.
   static absl::StatusOr<std::unique_ptr<OutputFile>> Create(const std::string& path,
-                                                            const InputFile& input);
+                                                            const InputFile* input = nullptr);
 
   OutputFile(const OutputFile&) = delete;
   OutputFile& operator=(const OutputFile&) = delete;

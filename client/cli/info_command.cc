@@ -20,6 +20,7 @@ Report LimitsReport(const client::ServerLimits& limits) {
           {"max_slots", limits.max_slots},
           {"max_sessions", limits.max_sessions},
           {"max_session_bytes", limits.max_session_bytes},
+          {"max_session_objects", limits.max_session_objects},
           {"max_queued_bytes", limits.max_queued_bytes},
           {"max_lease_seconds", absl::ToDoubleSeconds(limits.max_lease)}};
 }

@@ -1,4 +1,5 @@
 #include <CLI/CLI.hpp>
+#include <array>
 #include <functional>
 #include <iostream>
 #include <string>
@@ -9,7 +10,6 @@
 #include "absl/status/status.h"
 #include "absl/strings/str_join.h"
 #include "client/cli/commands.h"
-#include "client/cli/fp8_file.h"
 #include "client/cli/text.h"
 
 namespace fp8d::cli {
@@ -19,20 +19,36 @@ constexpr int kFailure = 1;
 constexpr int kUsageError = 2;
 
 // Adds an option that takes one of `choices`, in either case, and hands it to `set`.
-void AddChoice(CLI::App& command, const std::string& name, const std::string& description,
-               const std::vector<std::string>& choices,
-               const std::function<void(const std::string&)>& set) {
-  command.add_option_function<std::string>(name, set, description)
+CLI::Option* AddChoice(CLI::App& command, const std::string& name, const std::string& description,
+                       const std::vector<std::string>& choices,
+                       const std::function<void(const std::string&)>& set) {
+  return command.add_option_function<std::string>(name, set, description)
       ->transform(CLI::IsMember(choices, CLI::ignore_case))
       ->option_text(absl::StrJoin(choices, "|"));
 }
+
+// The same for enumerators, by their names. `to` is an Enum or an optional one.
+template <typename Enum, size_t kCount, typename Target>
+CLI::Option* AddEnum(CLI::App& command, const std::string& name, const std::string& description,
+                     const std::array<Enum, kCount>& values, Target& to) {
+  std::vector<std::string> choices;
+  choices.reserve(kCount);
+  for (const Enum value : values) choices.emplace_back(Name(value));
+  return AddChoice(command, name, description, choices, [values, &to](const std::string& choice) {
+    for (const Enum value : values) {
+      if (Name(value) == choice) to = value;
+    }
+  });
+}
+
+std::string RefuseEmpty(const std::string& value) { return value.empty() ? "is empty" : ""; }
 
 void AddGlobalOptions(CLI::App& app, GlobalOptions& global) {
   CLI::Option* server =
       app.add_option("--server", global.server, "HOST:PORT or unix:PATH; default: an embedded one")
           ->type_name("ADDR")
           // An unset shell variable must not select the embedded server in silence.
-          ->check([](const std::string& address) { return address.empty() ? "is empty" : ""; });
+          ->check(RefuseEmpty);
   app.add_option("--device", global.device, "The embedded server's: auto (default), cpu or cuda:N")
       ->type_name("DEVICE")
       ->excludes(server);
@@ -55,15 +71,10 @@ CLI::App* AddQuantize(CLI::App& app, QuantizeArgs& args, bool& compare) {
   command->add_option("IN", args.input, "A .safetensors or .npy file")->type_name("")->required();
   CLI::Option* output =
       command->add_option("OUT", args.output, "The .safetensors file to write")->type_name("");
-  AddChoice(*command, "--format", "Default: e4m3", {"e4m3", "e5m2"}, [&](const std::string& name) {
-    args.format = name == "e4m3" ? client::Format::kE4M3 : client::Format::kE5M2;
-  });
-  std::vector<std::string> granularities;
-  granularities.reserve(client::kGranularities.size());
-  for (const auto value : client::kGranularities) granularities.emplace_back(client::Name(value));
-  AddChoice(*command, "--granularity", "The values that share a scale; default: tensor",
-            granularities,
-            [&](const std::string& name) { args.granularity = ParseGranularity(name); });
+  AddEnum(*command, "--format", "Default: e4m3",
+          std::array{client::Format::kE4M3, client::Format::kE5M2}, args.format);
+  AddEnum(*command, "--granularity", "The values that share a scale; default: tensor",
+          client::kGranularities, args.granularity);
   command->add_flag("--pow2", args.pow2, "Round scales down to powers of two");
   command->add_flag("--compare", compare, "Write nothing; print each tensor's loss by recipe")
       ->excludes(output);
@@ -84,8 +95,31 @@ CLI::App* AddDequantize(CLI::App& app, DequantizeArgs& args) {
   return command;
 }
 
+CLI::App* AddProfile(CLI::App& app, ProfileArgs& args) {
+  CLI::App* command = app.add_subcommand("profile", "Time a model's training step beside bf16");
+  AddEnum(*command, "--model", "Required", kModels, args.model)->required();
+  AddEnum(*command, "--recipe", "Default: delayed", client::kRecipes, args.recipe);
+  const std::array scalings = {client::Scaling::kDelayed, client::Scaling::kDynamic};
+  const std::string as_recipe = "Default: as the recipe says";
+  AddEnum(*command, "--input-scaling", as_recipe, scalings, args.options.input_scaling);
+  AddEnum(*command, "--weight-scaling", as_recipe, scalings, args.options.weight_scaling);
+  AddEnum(*command, "--grad-scaling", as_recipe, scalings, args.options.grad_output_scaling);
+  const auto add_count = [&](const std::string& name, auto& to, const std::string& description) {
+    command->add_option(name, to, description)->check(CLI::Range(1, 1 << 24))->option_text("N");
+  };
+  add_count("--tokens", args.tokens, "The input's rows; default on a GPU: 8192");
+  add_count("--width", args.width, "The input's columns; default on a GPU: 4096");
+  add_count("--hidden", args.hidden, "The hidden features; default on a GPU: 14336");
+  add_count("--steps", args.steps, "The steps to time; default: 20");
+  command->add_option("--trace", args.trace, "Write a trace that Perfetto opens")
+      ->type_name("FILE")
+      ->check(RefuseEmpty);
+  return command;
+}
+
 int Main(int argc, char** argv) {
-  CLI::App app("Quantizes files to FP8, and shows what an fp8d server is doing.", "fp8ctl");
+  CLI::App app("Quantizes files to FP8, profiles layers, and shows what an fp8d server is doing.",
+               "fp8ctl");
   // Subcommands inherit both, so that the global options can follow them.
   app.fallthrough();
   app.footer("--server, --device and --json go before or after the subcommand.");
@@ -95,6 +129,7 @@ int Main(int argc, char** argv) {
   SessionsArgs sessions_args;
   QuantizeArgs quantize_args;
   DequantizeArgs dequantize_args;
+  ProfileArgs profile_args;
   bool compare = false;
   AddGlobalOptions(app, global);
   const CLI::App* info =
@@ -102,6 +137,7 @@ int Main(int argc, char** argv) {
   const CLI::App* sessions = AddSessions(app, sessions_args);
   const CLI::App* quantize = AddQuantize(app, quantize_args, compare);
   const CLI::App* dequantize = AddDequantize(app, dequantize_args);
+  const CLI::App* profile = AddProfile(app, profile_args);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& help_or_version) {
@@ -123,6 +159,8 @@ int Main(int argc, char** argv) {
     status = compare ? RunCompare(global, quantize_args) : RunQuantize(global, quantize_args);
   } else if (dequantize->parsed()) {
     status = RunDequantize(global, dequantize_args);
+  } else if (profile->parsed()) {
+    status = RunProfile(global, profile_args);
   } else {
     std::cerr << app.help();
     return kUsageError;

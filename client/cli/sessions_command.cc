@@ -34,6 +34,7 @@ Report SessionReport(const client::SessionInfo& session) {
           {"initial_scale", OrNull(session.scaling.initial_scale)},
           {"slot_count", session.slot_count},
           {"layer_count", session.layer_count},
+          {"handle_count", session.handle_count},
           {"memory_bytes", session.memory_bytes},
           {"lease_seconds", absl::ToDoubleSeconds(session.lease)},
           {"expires_in_seconds", absl::ToDoubleSeconds(session.expires_in)}};
@@ -71,12 +72,14 @@ void PrintSessions(const std::vector<client::SessionInfo>& sessions, bool json) 
     std::cout << "no sessions\n";
     return;
   }
-  Table table("lllrrrrr");
-  table.Add({"ID", "LABEL", "DEVICE", "STEP", "SLOTS", "LAYERS", "MEMORY", "EXPIRES IN"});
+  Table table("lllrrrrrr");
+  table.Add(
+      {"ID", "LABEL", "DEVICE", "STEP", "SLOTS", "LAYERS", "HANDLES", "MEMORY", "EXPIRES IN"});
   for (const client::SessionInfo& session : sessions) {
     table.Add({session.id, session.label, session.device, absl::StrCat(session.step),
                absl::StrCat(session.slot_count), absl::StrCat(session.layer_count),
-               FormatBytes(session.memory_bytes), FormatSeconds(session.expires_in)});
+               absl::StrCat(session.handle_count), FormatBytes(session.memory_bytes),
+               FormatSeconds(session.expires_in)});
   }
   table.Print();
 }
@@ -120,6 +123,7 @@ void PrintDetails(const client::SessionDetails& details, bool named_slots) {
                                     scaling.initial_scale
                                         ? absl::StrCat(", initial scale ", *scaling.initial_scale)
                                         : "")})
+      .Add({"handles", absl::StrCat(session.handle_count)})
       .Add({"memory", FormatBytes(session.memory_bytes)})
       .Add({"expires in", FormatSeconds(session.expires_in)})
       .Print();

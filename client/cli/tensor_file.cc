@@ -148,7 +148,7 @@ absl::StatusOr<TensorWriter> TensorWriter::Create(const std::string& path, Conte
     writer.size_ += entry.size();
     writer.unwritten_.emplace(entry.name, entry);
   }
-  ABSL_ASSIGN_OR_RETURN(writer.file_, OutputFile::Create(path, source.file()));
+  ABSL_ASSIGN_OR_RETURN(writer.file_, OutputFile::Create(path, &source.file()));
   ABSL_RETURN_IF_ERROR(writer.file_->Write(0, std::as_bytes(std::span(header))));
   return writer;
 }
