@@ -1,7 +1,10 @@
 fp8d_test(client_test
-  SOURCES cast_test.cc session_test.cc tensor_test.cc transport_test.cc
+  SOURCES block_test.cc cast_test.cc linear_test.cc session_test.cc tensor_test.cc
+          transport_test.cc
   LIBRARIES fp8d_client fp8d_server)
 
 fp8d_test(fp8ctl_files_test
   SOURCES fp8_file_test.cc tensor_file_test.cc text_test.cc
   LIBRARIES fp8ctl_files)
+
+fp8d_test(fp8ctl_profile_test SOURCES profile_test.cc LIBRARIES fp8ctl_profile)

@@ -319,7 +319,9 @@ def test_without_a_server():
 
 def test_a_remote_server_with_small_messages_gives_the_same_file(model, tmp_path, address):
     server = f"--server={address}"
-    assert report(server, "info")["limits"]["max_message_bytes"] == 65536
+    limits = report(server, "info")["limits"]
+    assert limits["max_message_bytes"] == 65536
+    assert limits["max_session_objects"] > 0
     for prefix, options in (("local", []), ("remote", [server])):
         fp8ctl("quantize", "model.safetensors", f"{prefix}.fp8", "--granularity=row", *options)
         fp8ctl(*options, "dequantize", f"{prefix}.fp8", f"{prefix}.back")
@@ -339,6 +341,7 @@ def test_sessions_show_history_and_scale(address):
         row = fp8ctl(server, "sessions").stdout.splitlines()[1].split()
         assert (row[0], row[1], row[3]) == (session.id, "run\\x1b[1m", "2")
         [slot] = report(server, "sessions", "--slot", "x", session.id)["slots"]
+        assert report(server, "sessions")["sessions"][0]["handle_count"] == 0
         assert (slot["history"], slot["scale"]) == ([7, 3.5], 64)
         last = fp8ctl(server, "sessions", session.id).stdout.splitlines()[-1]
         assert last.split() == ["y", "e4m3", "64", "0", "7", "3.5"]

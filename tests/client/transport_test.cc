@@ -2,7 +2,6 @@
 // reach.
 
 #include <cmath>
-#include <numeric>
 #include <thread>
 
 #include "tests/client/fixture.h"
@@ -101,11 +100,9 @@ TEST_P(ClientTest, FreesItsBuffersAfterSuccessAndFailure) {
               testing::ElementsAre(testing::Field(&SessionInfo::memory_bytes, 0)));
 }
 
-TEST_P(ClientTest, CastsInTilesWhenScalesAloneAreOverTheLimit) {
+TEST_P(ClientTest, MovesLargeScaleTablesThroughBuffers) {
   std::vector<float> values = Normal(1000001);
   values[5] = INFINITY;
-  // A quiet tail that is flushed, so that the tiles' statistics differ.
-  for (size_t i = 30001; i < values.size(); i += 2) values[i] *= 1e-7F;
   const auto view = [&](DType dtype, Shape shape, std::vector<int64_t> strides) {
     return TensorView{dtype, std::move(shape), std::as_bytes(std::span(values)),
                       std::move(strides)};
@@ -114,18 +111,15 @@ TEST_P(ClientTest, CastsInTilesWhenScalesAloneAreOverTheLimit) {
     return QuantizeOptions{.granularity = granularity, .layout = Layout::kBoth, .statistics = true};
   };
   const TensorView tall = view(DType::kFp32, {2, 10001, 4}, {4, 8, 1});
-  std::vector<float> scales(20002);
-  std::iota(scales.begin(), scales.end(), 1.0F);
   const std::vector<QuantizeItem> items = {
       {"before", view(DType::kFp32, {3}, {1})},
       {"rows", tall, measured(Granularity::kRow)},
       {"columns", view(DType::kBf16, {3, 20001}, {1, 3}), measured(Granularity::kColumn)},
       {"both ways", view(DType::kFp16, {129, 6001}, {6001, 1}), measured(Granularity::k128x1)},
       {"one row", TensorView::Of(values, {1000001}), measured(Granularity::kMx)},
-      {"given",
+      {"norm",
        tall,
-       {.granularity = Granularity::kRow, .scaling = GivenScale{TensorView::Of(scales, {20002})}}},
-      {"norm", tall, {.granularity = Granularity::kRow, .producer = Norm{.residual = tall}}},
+       {.granularity = Granularity::kRow, .producer = Norm{.residual = tall}, .statistics = true}},
       {"swiglu", tall, {.granularity = Granularity::kRow, .producer = SwiGlu{}}},
       {"after", view(DType::kFp32, {4}, {1})}};
   const auto results = Must(small_client().QuantizeBatch(items));
@@ -137,10 +131,11 @@ TEST_P(ClientTest, CastsInTilesWhenScalesAloneAreOverTheLimit) {
     EXPECT_NEAR(results[i].statistics.value().sqnr_db, expected[i].statistics->sqnr_db, 1e-3);
     EXPECT_NEAR(results[i].statistics->flushed_share, expected[i].statistics->flushed_share, 1e-9);
   }
-  EXPECT_TRUE(
-      Fails(small_client().Quantize(
-                tall, {.granularity = Granularity::kRow, .producer = Norm{}, .statistics = true}),
-            kResourceExhausted, "--max_message_bytes"));
+
+  const GivenScale given = {view(DType::kFp32, {40000}, {0})};
+  EXPECT_TRUE(Fails(small_client().Quantize(view(DType::kFp32, {40000, 1}, {1, 1}),
+                                            {.granularity = Granularity::kRow, .scaling = given}),
+                    kResourceExhausted, "given scales"));
 }
 
 TEST_P(ClientTest, IsThreadSafe) {
