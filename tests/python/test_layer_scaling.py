@@ -83,15 +83,24 @@ def test_a_weight_is_cast_once_a_version(stub, session, recipe):
     assert kernels(update, *micro_batch * 3) == first + 2 * later
 
 
+def test_a_weights_copy_outlasts_a_change_of_its_slots_scale(session):
+    x, weight, _, _ = operands(32, 64, 48, "fp32")
+    fc = session.linear("fc", weight, None, "tensorwise", weight_scaling="delayed")
+    y = fc.forward(x)
+    session.observe({"fc/weight": 37.0})
+    session.step()
+    assert_identical(fc.forward(x), y)
+
+
 def test_a_weights_copy_keeps_the_scale_of_its_cast(session):
     x, weight, _, dy = operands(32, 64, 48, "fp32")
     fc = session.linear("fc", weight, None, "tensorwise", weight_scaling="delayed")
-    y, *gradients = run(fc, x, dy)
+    _, *gradients = run(fc, x, dy)
     fc.forward(x, handle="across the step")
     session.observe({"fc/weight": 37.0})
     session.step()
+    fc.forward(x)
     assert_all_identical(fc.backward(dy, handle="across the step"), gradients)
-    assert_identical(fc.forward(x), y)
 
     fc.set_weights(weight)
     x8, w8 = reference.quantize(x), reference.quantize(weight, scale=reference.scale_for(37))

@@ -5,6 +5,7 @@ import pytest
 
 import fp8d
 import layer_reference as layers
+import raw
 import reference
 from reference import GROUPS, assert_identical, assert_matches, normal
 
@@ -138,6 +139,17 @@ def test_a_large_block_uploads_its_input_once(small, session, small_session):
     assert_identical(chunked.forward(h), whole.forward(h))
     assert small.metric("fp8d_transferred_bytes_total", direction="in") - before < 1.1 * h.nbytes
     layers.assert_all_identical(backward(chunked), backward(whole))
+
+
+def test_a_refused_large_pass_frees_its_buffers(small_session):
+    x, weight, _, dy = layers.operands(150, 200, 300, "fp32")
+    fc = small_session.linear("fc", weight)
+    fc.forward(x)
+    fc.set_weights(weight)
+    before = raw.snapshot(small_session)
+    with pytest.raises(fp8d.StaleHandleError):
+        fc.backward(dy)
+    assert raw.snapshot(small_session) == before
 
 
 def test_every_layer_size_around_the_limit(small_session):
