@@ -8,6 +8,8 @@ import layer_reference as layers
 
 torch = pytest.importorskip("torch")
 F = torch.nn.functional
+# These tensors are small, and PyTorch's idle threads would spin against NumPy's and the server's.
+torch.set_num_threads(1)
 
 
 class Product(torch.autograd.Function):
