@@ -26,6 +26,7 @@ dependencies:
   - openblas=0.3.34=*pthreads*
   - cli11=2.7
   - nlohmann_json=3.12
+  - tbb-devel=2022
   - zlib=1.3
   # Tests and linters.
   - gtest=1.17

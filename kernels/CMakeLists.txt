@@ -1,19 +1,19 @@
-find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(TBB CONFIG REQUIRED)
 find_package(OpenBLAS CONFIG REQUIRED)
 
 add_library(fp8d_kernels_cpu STATIC
-  cpu/backend.cc cpu/cast.cc cpu/convert.cc cpu/matmul.cc cpu/source.cc cpu/spans.cc)
+  cpu/backend.cc cpu/cast.cc cpu/context.cc cpu/convert.cc cpu/matmul.cc cpu/source.cc cpu/spans.cc)
 # A fused multiply-add rounds once where the arithmetic says twice.
-target_compile_options(fp8d_kernels_cpu PRIVATE -O3 -ffp-contract=off)
+target_compile_options(fp8d_kernels_cpu PRIVATE -O3 -fopenmp-simd -ffp-contract=off)
 target_include_directories(fp8d_kernels_cpu SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
 target_link_libraries(fp8d_kernels_cpu
-  PUBLIC absl::statusor PRIVATE absl::strings OpenMP::OpenMP_CXX ${OpenBLAS_LIBRARIES})
+  PUBLIC absl::statusor PRIVATE absl::strings TBB::tbb ${OpenBLAS_LIBRARIES})
 
 if(FP8D_CUDA)
   add_library(fp8d_kernels_cuda STATIC
-    cuda/cast_tiles.cu cuda/cast_rows.cu cuda/cast_flat.cu cuda/convert.cu cuda/moments.cu
+    cuda/cast_training.cu cuda/cast_tiles.cu cuda/cast_rows.cu cuda/cast_flat.cu cuda/convert.cu cuda/moments.cu
     cuda/statistics.cu cuda/backend.cc cuda/launches.cc cuda/matmul.cc cuda/stream.cc)
-  target_compile_options(fp8d_kernels_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all>)
+  target_compile_options(fp8d_kernels_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all,-compress-mode=size>)
   target_link_libraries(fp8d_kernels_cuda PRIVATE
     CUDA::cudart_static absl::status_macros absl::strings ${CMAKE_DL_LIBS})
 else()

@@ -24,7 +24,8 @@ class Stream {
   virtual void Copy(void* to, const void* from, size_t bytes) = 0;
   virtual void Zero(void* device, size_t bytes) = 0;
 
-  // On a GPU, a batch takes one launch for each kind of pass in it, however many jobs it has.
+  // On a GPU, a batch takes one launch for each kind of pass in it, however many jobs it has. Only
+  // jobs with a twin, wide values, column sums or a backward producer are launched one by one.
   virtual void Cast(std::span<const CastJob> jobs) = 0;
   virtual void Convert(std::span<const ConvertJob> jobs) = 0;
   virtual void Matmul(const MatmulJob& job) = 0;
@@ -58,8 +59,8 @@ class Backend {
   virtual absl::StatusOr<void*> Allocate(MemorySpace space, size_t bytes) = 0;
   virtual void Free(MemorySpace space, void* memory) = 0;
 
-  // The size of CastJob::scratch, which is of the order of the scales. Pointers need not be set.
-  virtual size_t ScratchBytes(const Source& source, Group group) const = 0;
+  // The size of Target::scratch, which is of the order of the scales.
+  virtual size_t ScratchBytes(int64_t rows, int64_t cols, Group group) const = 0;
 
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
 };

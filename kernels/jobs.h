@@ -33,6 +33,32 @@ enum class Producer : uint8_t {
   kLayerNorm,  // layer_norm(input + second) * weight + bias
   kRmsNorm,    // rms_norm(input + second) * weight + bias
   kSwiGlu,     // silu(input) * second
+  // The gradient of a norm's `input`, given its output's in `second`, plus `addend`.
+  kLayerNormBackward,
+  kRmsNormBackward,
+  // The gradient of `input`, whose rows hold gate and then up. `second`, the gradient of
+  // silu(gate) * up, is half as wide.
+  kSwiGluBackward,
+};
+
+// A norm maps each x of a row to y = (x - mean) * rstd. With g the gradient of y, the gradient of x
+// is (g - g_mean - y * gy_mean) * rstd.
+struct alignas(16) Moments {
+  float mean;
+  float rstd;
+  float g_mean;
+  float gy_mean;
+};
+
+// The sum of each column. It is added up band by band in a fixed order, so that it repeats exactly.
+struct ColumnSums {
+  static constexpr int64_t kBandRows = 128;
+
+  float* total = nullptr;
+  // Scratch memory, [bands, cols].
+  float* bands = nullptr;
+
+  FP8D_INLINE explicit operator bool() const { return total != nullptr; }
 };
 
 // The values to cast: a matrix in memory, or a function of some, computed in fp32 as it is read.
@@ -44,20 +70,27 @@ struct Source {
   float eps = 0;
   Rows<const void> input;
   Rows<const void> second;
+  Rows<const void> addend;
   ColumnVector weight;
   ColumnVector bias;
+  // Scratch memory for a norm in either direction, one a row.
+  Moments* moments = nullptr;
   // Receives a norm's input + second, in `dtype`.
   Rows<void> sum;
+  // Receive the gradients of a norm's weight and bias.
+  ColumnSums weight_gradient;
+  ColumnSums bias_gradient;
 
   FP8D_INLINE bool is_norm() const {
     return producer == Producer::kLayerNorm || producer == Producer::kRmsNorm;
   }
-};
-
-// A norm maps each x of a row to (x - mean) * rstd.
-struct Moments {
-  float mean;
-  float rstd;
+  FP8D_INLINE bool is_norm_backward() const {
+    return producer == Producer::kLayerNormBackward || producer == Producer::kRmsNormBackward;
+  }
+  FP8D_INLINE bool has_moments() const { return is_norm() || is_norm_backward(); }
+  FP8D_INLINE bool is_centered() const {
+    return producer == Producer::kLayerNorm || producer == Producer::kLayerNormBackward;
+  }
 };
 
 // What a cast found. It must be zero before the cast.
@@ -85,7 +118,7 @@ struct ErrorSums {
 };
 
 // How to scale a source, and where its payloads and scales go. With no payload, only `tally` is
-// filled, and the group must be the tensor.
+// filled, and the group must be the tensor. With no tally, there is no target.
 struct Target {
   ScaleRule rule;
   // Scaling is dynamic, by `rule`, unless one of these two is set. They are used as they are.
@@ -101,26 +134,27 @@ struct Target {
   float* amax = nullptr;
   uint8_t* e8m0 = nullptr;
   Tally* tally = nullptr;
+  // Backend::ScratchBytes() bytes, zeroed and 16-byte aligned.
+  void* scratch = nullptr;
 
+  FP8D_INLINE explicit operator bool() const { return tally != nullptr; }
   FP8D_INLINE bool is_dynamic() const { return tensor_scale == 0 && group_scales == nullptr; }
   FP8D_INLINE bool has_payload() const { return data || transposed; }
 };
 
-// Writes one group's entries to the tables that `target` has.
-FP8D_INLINE void WriteScale(const Target& target, int64_t index, float scale) {
-  if (target.scale != nullptr) target.scale[index] = scale;
-  if (target.scale_inv != nullptr) target.scale_inv[index] = InverseScale(scale);
-  if (target.e8m0 != nullptr)
-    target.e8m0[index] = static_cast<uint8_t>(254 - (BitsOf(scale) >> 23));
-}
-
+// Everything that one read of a source gives. All but the source is optional.
 struct CastJob {
   Source source;
   Target target;
-  // Optional. Unless the group is the tensor, it needs the target's `scale` or `e8m0` table.
+  // A second cast under other scales, as the backward products need. It must have a payload, and
+  // `target` too. Its tally counts no nonfinite values.
+  Target twin;
+  // The values, rounded to `wide_dtype`.
+  Rows<void> wide;
+  DType wide_dtype = DType::kBf16;
+  ColumnSums sums;
+  // The error of `target`. Unless its group is the tensor, it needs the `scale` or `e8m0` table.
   ErrorSums* error = nullptr;
-  // Backend::ScratchBytes() bytes, zeroed and 16-byte aligned.
-  void* scratch = nullptr;
 };
 
 // Whether a job is the same on a single row that holds all its elements.
@@ -128,7 +162,7 @@ inline bool IsFlat(const CastJob& job) {
   const Source& source = job.source;
   const Target& target = job.target;
   return source.producer == Producer::kNone && target.layout.group.is_tensor() &&
-         !target.transposed &&
+         !target.transposed && !job.twin && !job.wide && !job.sums &&
          (source.rows == 1 || (source.input.pitch == source.cols &&
                                (!target.data || target.data.pitch == source.cols)));
 }
@@ -164,7 +198,11 @@ struct ConvertJob {
 // Tensor cores need n, k, every pitch and every address to be multiples of this.
 inline constexpr int64_t kMatmulAlignment = 16;
 
-// output[m, n] = a[m, k] * b[n, k]^T + bias. The operands' column strides are 1.
+// output[m, n] = a[m, k] * b[n, k]^T + bias.
+//
+// The operands are both FP8, with a column stride of 1, or both bf16, with either stride 1 and no
+// fp16 output. FP8 scales are as ProductScales() lays them out: both by tensor, both by row, or `a`
+// by 1x128 and `b` by 1x128 or 128x128. With blocks, m, n and k are multiples of 128.
 struct MatmulJob {
   int64_t m = 0;  // At least 1, as are n and k.
   int64_t n = 0;
@@ -177,7 +215,15 @@ struct MatmulJob {
   DType output_dtype = DType::kBf16;
   // Lets the tensor cores keep partial sums in their own, narrower precision.
   bool fast_accumulation = false;
+  // Adds to an fp32 output.
+  bool accumulate = false;
 };
+
+// Where tensor cores look for the scales of an operand of [rows, depth].
+constexpr ScaleLayout ProductScales(Group group, int64_t rows, int64_t depth) {
+  if (group == k128x128Group) return {group, RoundUp(group.CountAcross(depth), 4), 1};
+  return {group, 1, rows};
+}
 
 }  // namespace fp8d
 

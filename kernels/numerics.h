@@ -69,6 +69,11 @@ FP8D_INLINE uint8_t E8m0FromAmax(float amax, Format format) {
   return static_cast<uint8_t>((BitsOf(amax * inverse_max) + 0x7FFFFF) >> 23);
 }
 
+// The E8M0 byte that undoes a power-of-two scale.
+FP8D_INLINE uint8_t E8m0FromScale(float scale) {
+  return static_cast<uint8_t>(254 - (BitsOf(scale) >> 23));
+}
+
 // 2^(byte - 127); the byte 255 is NaN.
 FP8D_INLINE float E8m0ToFloat(uint8_t byte) {
   return FloatOf(uint32_t{byte} << 23 | (byte == 0 || byte == 255 ? 0x400000 : 0));

@@ -19,6 +19,9 @@ enum class Kernel : uint8_t {
   kNormMoments,
   kNormCast,
   kSwiGluCast,
+  kNormBackwardCast,
+  kSwiGluBackwardCast,
+  kColumnSums,
   kStatistics,
   kDequantize,
   kConvert,
@@ -27,7 +30,8 @@ enum class Kernel : uint8_t {
 
 inline constexpr auto kKernelNames = std::to_array<std::string_view>(
     {"amax", "cast", "cast_groups", "cast_transpose", "norm_moments", "norm_cast", "swiglu_cast",
-     "statistics", "dequantize", "convert", "matmul"});
+     "norm_backward_cast", "swiglu_backward_cast", "column_sums", "statistics", "dequantize",
+     "convert", "matmul"});
 
 constexpr std::string_view Name(Kernel kernel) { return kKernelNames[static_cast<int>(kernel)]; }
 
@@ -35,7 +39,10 @@ constexpr std::string_view Name(Kernel kernel) { return kKernelNames[static_cast
 inline Kernel KernelOf(const CastJob& job) {
   if (job.source.is_norm()) return Kernel::kNormCast;
   if (job.source.producer == Producer::kSwiGlu) return Kernel::kSwiGluCast;
-  if (job.target.transposed) return Kernel::kCastTranspose;
+  if (job.source.is_norm_backward()) return Kernel::kNormBackwardCast;
+  if (job.source.producer == Producer::kSwiGluBackward) return Kernel::kSwiGluBackwardCast;
+  if (!job.target) return job.wide ? Kernel::kConvert : Kernel::kColumnSums;
+  if (job.target.transposed || job.twin.transposed) return Kernel::kCastTranspose;
   return job.target.layout.group.is_tensor() ? Kernel::kCast : Kernel::kCastGroups;
 }
 

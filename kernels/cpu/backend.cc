@@ -1,6 +1,5 @@
 #include "kernels/cpu/backend.h"
 
-#include <omp.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
@@ -90,8 +89,8 @@ class CpuBackend final : public Backend {
   }
   void Free(MemorySpace, void* memory) override { std::free(memory); }
 
-  size_t ScratchBytes(const Source& source, Group group) const override {
-    return CastScratchBytes(source, group);
+  size_t ScratchBytes(int64_t rows, int64_t cols, Group group) const override {
+    return CastScratchBytes(rows, cols, group);
   }
 
   absl::StatusOr<std::unique_ptr<Stream>> NewStream() override {
@@ -106,8 +105,7 @@ class CpuBackend final : public Backend {
 
 std::unique_ptr<Backend> NewBackend(Options options) {
   return std::make_unique<CpuBackend>(
-      Context{options.portable ? &PortableLoops() : &FastestLoops(),
-              options.threads > 0 ? options.threads : omp_get_num_procs()});
+      Context(options.portable ? PortableLoops() : FastestLoops(), options.threads));
 }
 
 }  // namespace fp8d::cpu

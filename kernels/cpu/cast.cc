@@ -35,17 +35,15 @@ struct Cell {
 
 class Caster {
  public:
-  Caster(const Context& context, const CastJob& job)
+  Caster(const Context& context, const CastJob& job, const Target& target)
       : context_(context),
         job_(job),
-        target_(job.target),
+        target_(target),
         group_(target_.layout.group),
         layout_(ScaleLayout::RowMajor(group_, job.source.cols)),
-        amax_(static_cast<float*>(job.scratch)),
+        amax_(static_cast<float*>(target.scratch)),
         scales_(amax_ + group_.Count(job.source.rows, job.source.cols)),
-        reader_(
-            context, job.source,
-            reinterpret_cast<Moments*>(scales_ + group_.Count(job.source.rows, job.source.cols))) {
+        reader_(context, job.source) {
     const bool whole_rows = group_ == kRowGroup;
     const bool tall = target_.transposed || (group_.row_shift != 0 && !group_.is_tensor());
     cell_cols_ =
@@ -54,7 +52,6 @@ class Caster {
   }
 
   void Run(PassTimer timed) {
-    if (job_.source.is_norm()) timed(Kernel::kNormMoments, [&] { reader_.FindMoments(); });
     const Cell whole{0, job_.source.rows, 0, job_.source.cols};
     if (group_.spans_rows()) {
       if (target_.is_dynamic() || !group_.is_tensor()) {
@@ -72,7 +69,7 @@ class Caster {
         Cast(cell);
       });
     });
-    if (job_.error != nullptr) {
+    if (job_.error != nullptr && !is_twin()) {
       timed(Kernel::kStatistics, [&] { ForEachCell([&](Cell cell) { SumError(cell); }); });
     }
   }
@@ -106,6 +103,7 @@ class Caster {
     }
   }
 
+  bool is_twin() const { return &target_ == &job_.twin; }
   bool per_column() const { return group_.col_shift == 0; }
 
   void Measure(Cell cell) const {
@@ -138,7 +136,9 @@ class Caster {
         if (target_.group_scales != nullptr) scale = target_.group_scales[index];
         if (target_.is_dynamic()) scale = ScaleFromAmax(amax, target_.rule);
         scales_[layout_.Index(row, col)] = scale;
-        WriteScale(target_, index, scale);
+        if (target_.scale != nullptr) target_.scale[index] = scale;
+        if (target_.scale_inv != nullptr) target_.scale_inv[index] = InverseScale(scale);
+        if (target_.e8m0 != nullptr) target_.e8m0[index] = E8m0FromScale(scale);
         if (target_.amax != nullptr) target_.amax[index] = amax;
       }
     }
@@ -159,7 +159,7 @@ class Caster {
       tally.clipped += found.clipped;
     });
     if (group_.is_tensor()) AtomicMax(target_.tally->amax, tally.amax);
-    AtomicAdd(target_.tally->nonfinite, tally.nonfinite);
+    if (!is_twin()) AtomicAdd(target_.tally->nonfinite, tally.nonfinite);
     AtomicAdd(target_.tally->clipped, tally.clipped);
   }
 
@@ -213,14 +213,23 @@ class Caster {
 
 }  // namespace
 
-size_t CastScratchBytes(const Source& source, Group group) {
-  return 2 * sizeof(float) * group.Count(source.rows, source.cols) +
-         (source.is_norm() ? sizeof(Moments) * source.rows : 0);
+size_t CastScratchBytes(int64_t rows, int64_t cols, Group group) {
+  return 2 * sizeof(float) * group.Count(rows, cols);
 }
 
 void Cast(const Context& context, CastJob job, PassTimer timed) {
   if (IsFlat(job)) job.source.cols *= std::exchange(job.source.rows, 1);
-  Caster(context, job).Run(timed);
+  const SourceReader reader(context, job.source);
+  if (job.source.has_moments()) timed(Kernel::kNormMoments, [&] { reader.FindMoments(); });
+  if (job.target) Caster(context, job, job.target).Run(timed);
+  if (job.twin) Caster(context, job, job.twin).Run(timed);
+  if (job.wide) {
+    timed(job.source.producer == Producer::kNone ? Kernel::kConvert : KernelOf(job),
+          [&] { reader.WriteTo(job.wide, job.wide_dtype); });
+  }
+  if (job.sums || job.source.weight_gradient || job.source.bias_gradient) {
+    timed(Kernel::kColumnSums, [&] { reader.SumColumns(job.sums); });
+  }
 }
 
 }  // namespace fp8d::cpu

@@ -4,7 +4,7 @@
 #include <cstddef>
 
 #include "absl/functional/function_ref.h"
-#include "kernels/cpu/spans.h"
+#include "kernels/cpu/context.h"
 #include "kernels/jobs.h"
 #include "kernels/timeline.h"
 
@@ -13,7 +13,7 @@ namespace fp8d::cpu {
 // Runs its second argument and times it as one kernel.
 using PassTimer = absl::FunctionRef<void(Kernel, absl::FunctionRef<void()>)>;
 
-size_t CastScratchBytes(const Source& source, Group group);
+size_t CastScratchBytes(int64_t rows, int64_t cols, Group group);
 void Cast(const Context& context, CastJob job, PassTimer timed);
 
 }  // namespace fp8d::cpu

@@ -3,6 +3,7 @@
 #include <cblas.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "kernels/cpu/convert.h"
 
@@ -27,31 +28,42 @@ Multiplier::Multiplier(const Context& context)
 }
 
 void Multiplier::Run(const MatmulJob& job) {
-  const auto widen = [&](const ScaledMatrix& matrix, int64_t row, int rows, int64_t col, int cols,
+  // Widens a panel as it lies in memory, and returns whether it lies transposed.
+  const auto widen = [&](ScaledMatrix matrix, int64_t row, int rows, int64_t col, int cols,
                          float* panel) {
+    const bool transposed = matrix.col_stride != 1;
+    if (transposed) {
+      std::swap(matrix.row_stride, matrix.col_stride);
+      std::swap(row, col);
+      std::swap(rows, cols);
+    }
     ParallelFor(context_, rows, int64_t{rows} * cols, [&](int64_t r) {
       ReadScaled(*context_.loops, matrix, row + r, col, cols, panel + r * cols);
     });
+    return transposed;
   };
   for (int64_t row = 0; row < job.m; row += kPanel) {
     for (int64_t col = 0; col < job.n; col += kPanel) {
       const int m = PanelSize(job.m, row);
       const int n = PanelSize(job.n, col);
+      const DType dtype = job.output_dtype;
+      void* output = ElementAt(job.output.data, dtype, row * job.output.pitch + col);
+      if (job.accumulate) widen({output, dtype, job.output.pitch}, 0, m, 0, n, sums_.get());
       for (int64_t depth = 0; depth < job.k; depth += kPanel) {
         const int k = PanelSize(job.k, depth);
-        widen(job.a, row, m, depth, k, a_.get());
-        widen(job.b, col, n, depth, k, b_.get());
-        cblas_sgemm(CblasRowMajor, CblasNoTrans, CblasTrans, m, n, k, 1, a_.get(), k, b_.get(), k,
-                    depth == 0 ? 0 : 1, sums_.get(), n);
+        const bool a_flipped = widen(job.a, row, m, depth, k, a_.get());
+        const bool b_flipped = widen(job.b, col, n, depth, k, b_.get());
+        cblas_sgemm(CblasRowMajor, a_flipped ? CblasTrans : CblasNoTrans,
+                    b_flipped ? CblasNoTrans : CblasTrans, m, n, k, 1, a_.get(), a_flipped ? m : k,
+                    b_.get(), b_flipped ? n : k, depth > 0 || job.accumulate ? 1 : 0, sums_.get(),
+                    n);
       }
-      const DType dtype = job.output_dtype;
       Convert(context_,
               {.rows = m,
                .cols = n,
                .input = {.data = sums_.get(), .dtype = DType::kFp32, .row_stride = n},
                .bias = {job.bias != nullptr ? ElementAt(job.bias, dtype, col) : nullptr, dtype},
-               .output = {ElementAt(job.output.data, dtype, row * job.output.pitch + col),
-                          job.output.pitch},
+               .output = {output, job.output.pitch},
                .output_dtype = dtype});
     }
   }

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "kernels/cpu/spans.h"
+#include "kernels/cpu/context.h"
 #include "kernels/jobs.h"
 
 namespace fp8d::cpu {

@@ -4,84 +4,180 @@
 #include <cmath>
 
 namespace fp8d::cpu {
+namespace {
 
-void SourceReader::Widen(Rows<const void> matrix, int64_t row, int64_t col, int64_t count,
-                         float* to) const {
-  context_.loops->widen(ElementAt(matrix.data, source_.dtype, row * matrix.pitch + col),
-                        source_.dtype, count, to);
+float Sigmoid(float x) { return 1 / (1 + std::exp(-x)); }
+
+}  // namespace
+
+void SourceReader::Widen(Rows<const void> matrix, Span span, float* to) const {
+  context_.loops->widen(ElementAt(matrix.data, source_.dtype, span.row * matrix.pitch + span.col),
+                        source_.dtype, span.count, to);
 }
 
-void SourceReader::ReadSum(int64_t row, int64_t col, int64_t count, float* values) const {
-  Widen(source_.input, row, col, count, values);
-  if (!source_.second) return;
+void SourceReader::Widen(ColumnVector vector, Span span, float* to) const {
+  context_.loops->widen(ElementAt(vector.data, vector.dtype, span.col), vector.dtype, span.count,
+                        to);
+}
+
+void SourceReader::ReadX(Span span, float* x) const {
+  Widen(source_.input, span, x);
+  if (!source_.is_norm() || !source_.second) return;
   float residual[kSpan];
-  Widen(source_.second, row, col, count, residual);
-  for (int64_t i = 0; i < count; ++i) values[i] += residual[i];
+  Widen(source_.second, span, residual);
+  for (int64_t i = 0; i < span.count; ++i) x[i] += residual[i];
 }
 
-Moments SourceReader::MomentsOf(int64_t row) const {
+void SourceReader::ReadY(Span span, float* y) const {
+  ReadX(span, y);
+  const Moments moments = source_.moments[span.row];
+  for (int64_t i = 0; i < span.count; ++i) y[i] = (y[i] - moments.mean) * moments.rstd;
+}
+
+void SourceReader::ReadG(Span span, float* g) const {
+  Widen(source_.second, span, g);
+  if (!source_.weight) return;
+  float weight[kSpan];
+  Widen(source_.weight, span, weight);
+  for (int64_t i = 0; i < span.count; ++i) g[i] *= weight[i];
+}
+
+void SourceReader::FindRowMoments(int64_t row) const {
   // Sums are taken around the row's first value, so that a large mean cancels nothing.
   double origin = 0;
-  double sum = 0;
-  double squares = 0;
-  const bool centered = source_.producer == Producer::kLayerNorm;
-  float values[kSpan];
+  double x_sum = 0;
+  double xx_sum = 0;
+  double g_sum = 0;
+  double gx_sum = 0;
+  float x[kSpan];
+  float g[kSpan] = {};
   for (int64_t col = 0; col < source_.cols; col += kSpan) {
-    const int64_t count = std::min(kSpan, source_.cols - col);
-    ReadSum(row, col, count, values);
-    if (centered && col == 0) origin = values[0];
-#pragma omp simd reduction(+ : sum, squares)
-    for (int64_t i = 0; i < count; ++i) {
-      sum += values[i] - origin;
-      squares += (values[i] - origin) * (values[i] - origin);
+    const Span span{row, col, std::min(kSpan, source_.cols - col)};
+    ReadX(span, x);
+    if (source_.is_norm_backward()) ReadG(span, g);
+    if (source_.is_centered() && col == 0) origin = x[0];
+#pragma omp simd reduction(+ : x_sum, xx_sum, g_sum, gx_sum)
+    for (int64_t i = 0; i < span.count; ++i) {
+      x_sum += x[i] - origin;
+      xx_sum += (x[i] - origin) * (x[i] - origin);
+      g_sum += g[i];
+      gx_sum += g[i] * (x[i] - origin);
     }
-    if (source_.sum) {
-      context_.loops->narrow(
-          values, count, source_.dtype,
-          ElementAt(source_.sum.data, source_.dtype, row * source_.sum.pitch + col));
+    if (const Rows<void> sum = source_.sum) {
+      context_.loops->narrow(x, span.count, source_.dtype,
+                             ElementAt(sum.data, source_.dtype, row * sum.pitch + col));
     }
   }
   const auto cols = static_cast<double>(source_.cols);
-  const double shift = centered ? sum / cols : 0;
-  return {static_cast<float>(origin + shift),
-          static_cast<float>(1 / std::sqrt(squares / cols - shift * shift + source_.eps))};
+  const double shift = source_.is_centered() ? x_sum / cols : 0;
+  const double rstd = 1 / std::sqrt(xx_sum / cols - shift * shift + source_.eps);
+  source_.moments[row] = {static_cast<float>(origin + shift), static_cast<float>(rstd),
+                          static_cast<float>(source_.is_centered() ? g_sum / cols : 0),
+                          static_cast<float>((gx_sum - shift * g_sum) * rstd / cols)};
 }
 
 void SourceReader::FindMoments() const {
   ParallelFor(context_, source_.rows, source_.rows * source_.cols,
-              [&](int64_t row) { moments_[row] = MomentsOf(row); });
+              [&](int64_t row) { FindRowMoments(row); });
+}
+
+void SourceReader::ReadSwiGluBackward(Span span, float* values) const {
+  const int64_t half = source_.cols / 2;
+  float gate[kSpan];
+  float up[kSpan];
+  while (span.count > 0) {
+    const bool of_gate = span.col < half;
+    const int64_t col = of_gate ? span.col : span.col - half;
+    const int64_t count = std::min(span.count, half - col);
+    Widen(source_.second, {span.row, col, count}, values);
+    Widen(source_.input, {span.row, col, count}, gate);
+    Widen(source_.input, {span.row, half + col, count}, up);
+    for (int64_t i = 0; i < count; ++i) {
+      const float sigmoid = Sigmoid(gate[i]);
+      values[i] *= sigmoid * (of_gate ? up[i] * (1 + gate[i] * (1 - sigmoid)) : gate[i]);
+    }
+    values += count;
+    span = {span.row, span.col + count, span.count - count};
+  }
 }
 
 void SourceReader::Read(int64_t row, int64_t col, int64_t count, float* values) const {
+  const Span span{row, col, count};
   float other[kSpan];
-  const auto widen_vector = [&](ColumnVector vector) {
-    context_.loops->widen(ElementAt(vector.data, vector.dtype, col), vector.dtype, count, other);
+  const auto add = [&](const auto& term) {
+    if (!term) return;
+    Widen(term, span, other);
+    for (int64_t i = 0; i < count; ++i) values[i] += other[i];
   };
   switch (source_.producer) {
     case Producer::kNone:
-      return Widen(source_.input, row, col, count, values);
+      return Widen(source_.input, span, values);
     case Producer::kSwiGlu:
-      Widen(source_.input, row, col, count, values);
-      Widen(source_.second, row, col, count, other);
-      for (int64_t i = 0; i < count; ++i) {
-        values[i] = values[i] / (1 + std::exp(-values[i])) * other[i];
-      }
+      Widen(source_.input, span, values);
+      Widen(source_.second, span, other);
+      for (int64_t i = 0; i < count; ++i) values[i] *= Sigmoid(values[i]) * other[i];
       return;
+    case Producer::kSwiGluBackward:
+      return ReadSwiGluBackward(span, values);
     case Producer::kLayerNorm:
     case Producer::kRmsNorm:
-      ReadSum(row, col, count, values);
-      const auto [mean, rstd] = moments_[row];
-      for (int64_t i = 0; i < count; ++i) values[i] = (values[i] - mean) * rstd;
+      ReadY(span, values);
       if (source_.weight) {
-        widen_vector(source_.weight);
+        Widen(source_.weight, span, other);
         for (int64_t i = 0; i < count; ++i) values[i] *= other[i];
       }
-      if (source_.bias) {
-        widen_vector(source_.bias);
-        for (int64_t i = 0; i < count; ++i) values[i] += other[i];
+      return add(source_.bias);
+    case Producer::kLayerNormBackward:
+    case Producer::kRmsNormBackward:
+      ReadG(span, values);
+      ReadY(span, other);
+      const Moments m = source_.moments[row];
+      for (int64_t i = 0; i < count; ++i) {
+        values[i] = (values[i] - m.g_mean - other[i] * m.gy_mean) * m.rstd;
       }
-      return;
+      return add(source_.addend);
   }
+}
+
+void SourceReader::WriteTo(Rows<void> matrix, DType dtype) const {
+  ParallelFor(context_, source_.rows, source_.rows * source_.cols, [&](int64_t row) {
+    float values[kSpan];
+    for (int64_t col = 0; col < source_.cols; col += kSpan) {
+      const int64_t count = std::min(kSpan, source_.cols - col);
+      Read(row, col, count, values);
+      context_.loops->narrow(values, count, dtype,
+                             ElementAt(matrix.data, dtype, row * matrix.pitch + col));
+    }
+  });
+}
+
+// A thread takes whole columns, so the order of each sum is fixed without the bands' scratch
+// memory.
+template <typename ReadSpan>
+void SourceReader::SumSpans(ColumnSums sums, ReadSpan read) const {
+  if (!sums) return;
+  constexpr int64_t kWidth = 256;
+  ParallelFor(context_, CeilDiv(source_.cols, kWidth), source_.rows * source_.cols, [&](int64_t i) {
+    const int64_t count = std::min(kWidth, source_.cols - i * kWidth);
+    double totals[kWidth] = {};
+    float values[kWidth];
+    for (int64_t row = 0; row < source_.rows; ++row) {
+      read(Span{row, i * kWidth, count}, values);
+      for (int64_t c = 0; c < count; ++c) totals[c] += values[c];
+    }
+    std::copy_n(totals, count, sums.total + i * kWidth);
+  });
+}
+
+void SourceReader::SumColumns(ColumnSums sums) const {
+  SumSpans(sums, [&](Span span, float* values) { Read(span.row, span.col, span.count, values); });
+  SumSpans(source_.bias_gradient, [&](Span span, float* g) { Widen(source_.second, span, g); });
+  SumSpans(source_.weight_gradient, [&](Span span, float* values) {
+    float y[kSpan];
+    ReadY(span, y);
+    Widen(source_.second, span, values);
+    for (int64_t i = 0; i < span.count; ++i) values[i] *= y[i];
+  });
 }
 
 }  // namespace fp8d::cpu

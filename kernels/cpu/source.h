@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/cpu/spans.h"
+#include "kernels/cpu/context.h"
 #include "kernels/jobs.h"
 
 namespace fp8d::cpu {
@@ -11,24 +11,39 @@ namespace fp8d::cpu {
 // Evaluates a Source, a span at a time. Read() is thread-safe.
 class SourceReader {
  public:
-  // A norm keeps its rows' moments in `moments`.
-  SourceReader(const Context& context, const Source& source, Moments* moments)
-      : context_(context), source_(source), moments_(moments) {}
+  SourceReader(const Context& context, const Source& source) : context_(context), source_(source) {}
 
-  // For a norm, before any Read(): finds the moments and writes the residual sum.
+  // For a norm in either direction, before all else: finds the moments and writes the residual sum.
   void FindMoments() const;
 
   // Writes up to kSpan values, from (row, col) on, to `values`.
   void Read(int64_t row, int64_t col, int64_t count, float* values) const;
 
+  void WriteTo(Rows<void> matrix, DType dtype) const;
+
+  // Fills `sums` with the values' column sums, and the source's own gradients. Each is optional.
+  void SumColumns(ColumnSums sums) const;
+
  private:
-  void Widen(Rows<const void> matrix, int64_t row, int64_t col, int64_t count, float* to) const;
-  void ReadSum(int64_t row, int64_t col, int64_t count, float* values) const;
-  Moments MomentsOf(int64_t row) const;
+  struct Span {
+    int64_t row;
+    int64_t col;
+    int64_t count;
+  };
+
+  void Widen(Rows<const void> matrix, Span span, float* to) const;
+  void Widen(ColumnVector vector, Span span, float* to) const;
+  // The x, y and g of Moments.
+  void ReadX(Span span, float* x) const;
+  void ReadY(Span span, float* y) const;
+  void ReadG(Span span, float* g) const;
+  void ReadSwiGluBackward(Span span, float* values) const;
+  void FindRowMoments(int64_t row) const;
+  template <typename ReadSpan>
+  void SumSpans(ColumnSums sums, ReadSpan read) const;
 
   Context context_;
   Source source_;
-  Moments* moments_;
 };
 
 }  // namespace fp8d::cpu

@@ -33,26 +33,12 @@ const SpanLoops& PortableLoops();
 // AVX2 if the processor has it.
 const SpanLoops& FastestLoops();
 
-// What a CPU kernel runs on.
-struct Context {
-  const SpanLoops* loops;
-  int threads;
-};
-
 // The address of the element at `index`.
 inline const void* ElementAt(const void* data, DType dtype, int64_t index) {
   return static_cast<const char*>(data) + index * SizeOf(dtype);
 }
 inline void* ElementAt(void* data, DType dtype, int64_t index) {
   return static_cast<char*>(data) + index * SizeOf(dtype);
-}
-
-// Calls body(i) for each i below `count`, on all threads if there is enough work to wake them for.
-template <typename Body>
-void ParallelFor(const Context& context, int64_t count, int64_t elements, const Body& body) {
-  const bool worthwhile = count > 1 && elements >= (1 << 16);
-#pragma omp parallel for schedule(guided) num_threads(context.threads) if (worthwhile)
-  for (int64_t i = 0; i < count; ++i) body(i);
 }
 
 }  // namespace fp8d::cpu

@@ -37,8 +37,8 @@ class CudaBackend final : public Backend {
     space == MemorySpace::kStaging ? cudaFreeHost(memory) : cudaFree(memory);
   }
 
-  size_t ScratchBytes(const Source& source, Group group) const override {
-    return CastScratchBytes(source, group);
+  size_t ScratchBytes(int64_t rows, int64_t cols, Group group) const override {
+    return CastScratchBytes(rows, cols, group);
   }
 
   absl::StatusOr<std::unique_ptr<Stream>> NewStream() override { return cuda::NewStream(device_); }

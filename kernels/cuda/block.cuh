@@ -7,14 +7,11 @@
 
 namespace fp8d::cuda {
 
-inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
-
 // This block's task. `block` receives the block's number within it.
-template <typename Task>
+template <bool kLone = false, typename Task>
 FP8D_DEVICE const Task& FindTask(const Batch<Task>& batch, uint32_t& block) {
   block = blockIdx.x;
-#ifndef FP8D_LONE
-  if (batch.tasks == nullptr) return batch.lone;
+  if (kLone || batch.tasks == nullptr) return batch.lone;
   int first = 0;
   for (int last = batch.count - 1; first < last;) {
     const int middle = (first + last) / 2;
@@ -26,54 +23,54 @@ FP8D_DEVICE const Task& FindTask(const Batch<Task>& batch, uint32_t& block) {
     }
   }
   return batch.tasks[first];
-#else
-  return batch.lone;
-#endif
 }
 
-struct Max {
-  FP8D_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
-  // For magnitudes only.
-  static FP8D_DEVICE float OverWarp(float value) {
-    return FloatOf(__reduce_max_sync(kAllLanes, BitsOf(value)));
-  }
-};
-
-struct Sum {
-  FP8D_DEVICE float operator()(float a, float b) const { return a + b; }
-  static FP8D_DEVICE float OverWarp(float value) {
+// The sum over each run of `threads` lanes, a power of two, given to all of them.
+FP8D_DEVICE float WarpSum(float value, int threads = kWarp) {
 #pragma unroll
-    for (int step = kWarp / 2; step > 0; step /= 2)
-      value += __shfl_xor_sync(kAllLanes, value, step);
-    return value;
+  for (int step = kWarp / 2; step > 0; step /= 2) {
+    const float other = __shfl_xor_sync(kAllLanes, value, step);
+    if (step < threads) value += other;
   }
-};
+  return value;
+}
 
-// Reduces over each run of `threads` threads and gives all of them the result. `threads` is a power
-// of two, or the whole block. Every thread of the block calls it, with `partials` that no
-// other thread may still be reading.
-template <typename Op>
-FP8D_DEVICE float Reduce(float value, int threads, float (&partials)[kWarp]) {
+// The reductions below give their result to each of a run of `threads` threads: a power of two up
+// to a warp, or the whole block. Every thread of the block calls them, with `partials` that no
+// thread may still be reading.
+
+FP8D_DEVICE float2 SumPairs(float2 pair, int threads, float2 (&partials)[kWarp]) {
+  pair = {WarpSum(pair.x, threads), WarpSum(pair.y, threads)};
+  if (threads <= kWarp) return pair;
+  if (threadIdx.x % kWarp == 0) partials[threadIdx.x / kWarp] = pair;
+  __syncthreads();
+  pair = {};
+#pragma unroll 4
+  for (uint32_t warp = 0; warp < blockDim.x / kWarp; ++warp) {
+    pair = {pair.x + partials[warp].x, pair.y + partials[warp].y};
+  }
+  return pair;
+}
+
+FP8D_DEVICE float MaxMagnitude(float magnitude, int threads, float (&partials)[kWarp]) {
   if (threads < kWarp) {
     for (int step = threads / 2; step > 0; step /= 2) {
-      value = Op()(value, __shfl_xor_sync(kAllLanes, value, step));
+      magnitude = fmaxf(magnitude, __shfl_xor_sync(kAllLanes, magnitude, step));
     }
-    return value;
+    return magnitude;
   }
-  value = Op::OverWarp(value);
-  if (threads == kWarp) return value;
+  magnitude = FloatOf(__reduce_max_sync(kAllLanes, BitsOf(magnitude)));
+  if (threads == kWarp) return magnitude;
   const uint32_t lane = threadIdx.x % kWarp;
-  const uint32_t warp = threadIdx.x / kWarp;
-  const uint32_t warps = threads / kWarp;
-  if (lane == 0) partials[warp] = value;
+  if (lane == 0) partials[threadIdx.x / kWarp] = magnitude;
   __syncthreads();
-  const uint32_t first = threads == static_cast<int>(blockDim.x) ? 0 : warp & ~(warps - 1);
-  return Op::OverWarp(lane < warps ? partials[first + lane] : 0.0f);
+  return FloatOf(
+      __reduce_max_sync(kAllLanes, lane < blockDim.x / kWarp ? BitsOf(partials[lane]) : 0));
 }
 
-// Raises a tensor's amax to the block's, with one atomic. Every thread of the block calls it.
+// Raises a tensor's amax to the block's, with one atomic.
 FP8D_DEVICE void MergeAmax(float thread_amax, Tally* tally, float (&partials)[kWarp]) {
-  const float amax = Reduce<Max>(thread_amax, static_cast<int>(blockDim.x), partials);
+  const float amax = MaxMagnitude(thread_amax, static_cast<int>(blockDim.x), partials);
   if (threadIdx.x == 0) AtomicMax(&tally->amax, amax);
 }
 

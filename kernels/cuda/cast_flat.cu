@@ -1,56 +1,57 @@
 // Amax and tensor-scaled casts of contiguous tensors, which the host presents as one row.
 
 #include "kernels/cuda/block.cuh"
-#include "kernels/cuda/source.cuh"
+#include "kernels/cuda/footprint.cuh"
 #include "kernels/cuda/variants.cuh"
 
 namespace fp8d::cuda {
 namespace {
 
-template <DType kType, bool kAligned, bool kMeasure>
+template <DType kType, bool kAligned, bool kMeasure, bool kLone>
 __global__ void __launch_bounds__(kBlockThreads)
     CastFlat(const __grid_constant__ Batch<CastTask> batch) {
   __shared__ float partials[kWarp];
   uint32_t block;
-  const CastTask& task = FindTask(batch, block);
+  const CastTask& task = FindTask<kLone>(batch, block);
   const Source& source = task.job.source;
   const Target& target = task.job.target;
   const bool second_pass = !kMeasure && task.second_pass;
   if (second_pass) block = task.blocks - 1 - block;
 
-  const Footprint<kVecsPerThread, false> where(
-      source, 0, int64_t{block} * (kBlockThreads * kThreadElements) + threadIdx.x * kVec,
+  const RowPart<kAligned> where(
+      1, source.cols, 0, int64_t{block} * (kBlockThreads * kThreadElements) + threadIdx.x * kVec,
       kBlockThreads * kVec);
   uint8_t* const out = target.data.data;
   Tally* const tally = target.tally;
   const bool cast_follows = kMeasure && out != nullptr;
   Vec<kType> values[kVecsPerThread];
-  LoadAll<kType, kAligned>(source.input, where, CachePolicy::For(cast_follows), values);
+  where.Load(source.input, CachePolicy::For(cast_follows && block >= task.keep_from), values);
 
   if constexpr (kMeasure) {
+    where.Mask(values);
     MergeAmax(Screen(values, cast_follows ? nullptr : tally), tally, partials);
   } else {
     const Format format = target.rule.format;
     const float scale = TensorScale(target, block == 0 && threadIdx.x == 0);
     const auto scales = [scale](int, int) { return scale; };
+    where.Mask(values);
     const float amax = Screen(values, tally);
     CountClipped(values, amax * scale, scales, format, tally);
     uint2 bytes[kVecsPerThread];
     CastVecs(values, scales, format, bytes);
-#pragma unroll
-    for (int v = 0; v < kVecsPerThread; ++v) {
-      StoreFp8<kAligned>(out + where.Col(v), where.Count(v), bytes[v]);
-    }
+    where.StoreBytes({out, 0}, bytes);
     if (!second_pass) MergeAmax(amax, tally, partials);
   }
 }
 
 }  // namespace
 
-const void* FlatKernel(Variant variant, bool measure) {
+Functions FlatKernel(Variant variant, bool measure) {
   return SwitchInput(variant, [&](auto dtype, auto aligned) {
-    return measure ? Address(CastFlat<dtype(), aligned(), true>)
-                   : Address(CastFlat<dtype(), aligned(), false>);
+    return measure ? Twins(CastFlat<dtype(), aligned(), true, false>,
+                           CastFlat<dtype(), aligned(), true, true>)
+                   : Twins(CastFlat<dtype(), aligned(), false, false>,
+                           CastFlat<dtype(), aligned(), false, true>);
   });
 }
 

@@ -1,6 +1,7 @@
 // Dequantizes, converts and repacks.
 
 #include "kernels/cuda/block.cuh"
+#include "kernels/cuda/source.cuh"
 #include "kernels/cuda/variants.cuh"
 
 namespace fp8d::cuda {
@@ -14,6 +15,15 @@ struct alignas(kVec* SizeOf(kType) < 16 ? 8 : 16) Packed {
   static constexpr int kPerWord = 4 / SizeOf(kType);
 
   uint32_t words[kVec / kPerWord];
+
+  static FP8D_DEVICE Packed Load(const Element* from) {
+    if constexpr (IsFp8(kType)) {
+      const uint2 bytes = __ldcs(reinterpret_cast<const uint2*>(from));
+      return {{bytes.x, bytes.y}};
+    } else {
+      return *reinterpret_cast<const Packed*>(from);
+    }
+  }
 
   static FP8D_DEVICE Packed Gather(const Element* from, int64_t stride, int count) {
     Packed packed{};
@@ -39,68 +49,96 @@ struct alignas(kVec* SizeOf(kType) < 16 ? 8 : 16) Packed {
   }
 };
 
-template <DType kFrom, DType kTo>
-__global__ void __launch_bounds__(kBlockThreads)
+// Stores a whole warp's aligned vectors, which lie side by side.
+template <DType kType>
+FP8D_DEVICE void StoreWhole(void* data, int64_t index, const Vec<kType>& vec) {
+  if constexpr (kType == DType::kFp32) {
+    // Neighbours trade halves, so that each instruction fills whole 32-byte sectors.
+    const bool odd = threadIdx.x % 2 != 0;
+    uint32_t first[4];
+    uint32_t second[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t traded = __shfl_xor_sync(kAllLanes, odd ? vec.words[i] : vec.words[i + 4], 1);
+      first[i] = odd ? traded : vec.words[i];
+      second[i] = odd ? vec.words[i + 4] : traded;
+    }
+    uint4* to = reinterpret_cast<uint4*>(static_cast<float*>(data) + index) - odd;
+    __stcs(to, {first[0], first[1], first[2], first[3]});
+    __stcs(to + 2, {second[0], second[1], second[2], second[3]});
+  } else {
+    Store(data, index, kVec, /*aligned=*/true, vec);
+  }
+}
+
+// A warp takes a chunk of a row.
+template <DType kFrom, DType kTo, bool kLone, int kCount = kVecsPerThread>
+__global__ void __launch_bounds__(kBlockThreads, 4)
     Convert(const __grid_constant__ Batch<ConvertTask> batch) {
   uint32_t block;
-  const ConvertTask& task = FindTask(batch, block);
-  const ConvertJob job = task.job;
+  const ConvertTask& task = FindTask<kLone>(batch, block);
+  const ConvertJob& job = task.job;
   const ScaledMatrix& input = job.input;
-  const bool aligned = task.aligned;
-  const int64_t row_vectors = CeilDiv(job.cols, kVec);
+  const int64_t chunk = int64_t{block} * (kBlockThreads / kWarp) + threadIdx.x / kWarp;
+  const int64_t row = job.rows == 1 ? 0 : chunk / task.chunks;
+  const RowPart<false, kCount> where(
+      job.rows, job.cols, row,
+      (chunk - row * task.chunks) * (kWarp * kCount * kVec) + threadIdx.x % kWarp * kVec,
+      kWarp * kVec);
+  const bool whole = __all_sync(kAllLanes, task.aligned && where.IsWhole());
+  if (where.Count(0) <= 0) return;
 
-  int64_t rows[kVecsPerThread];
-  int64_t cols[kVecsPerThread];
-  int counts[kVecsPerThread];
-  Packed<kFrom> packed[kVecsPerThread] = {};
+  const auto* from =
+      static_cast<const typename Packed<kFrom>::Element*>(input.data) + row * input.row_stride;
+
+  Packed<kFrom> packed[kCount];
+  if (whole) {
 #pragma unroll
-  for (int v = 0; v < kVecsPerThread; ++v) {
-    const int64_t vector = (int64_t{block} * kVecsPerThread + v) * kBlockThreads + threadIdx.x;
-    rows[v] = job.rows == 1 ? 0 : vector / row_vectors;
-    cols[v] = (vector - rows[v] * row_vectors) * kVec;
-    counts[v] = rows[v] < job.rows ? CountFrom(cols[v], job.cols) : 0;
-    const auto* from = static_cast<const typename Packed<kFrom>::Element*>(input.data) +
-                       rows[v] * input.row_stride + cols[v] * input.col_stride;
-    if (!aligned) {
-      packed[v] = Packed<kFrom>::Gather(from, input.col_stride, counts[v]);
-    } else if (counts[v] > 0) {
-      packed[v] = *reinterpret_cast<const Packed<kFrom>*>(from);
+    for (int v = 0; v < kCount; ++v) {
+      packed[v] = Packed<kFrom>::Load(from + where.Col(v));
+    }
+  } else {
+#pragma unroll
+    for (int v = 0; v < kCount; ++v) {
+      packed[v] = Packed<kFrom>::Gather(from + where.Col(v) * input.col_stride, input.col_stride,
+                                        where.Count(v));
     }
   }
 
+  Floats values[kCount];
+  const auto factor = [&](int v, int i) {
+    return input.Factor(row, i < where.Count(v) ? where.Col(v) + i : where.col);
+  };
+  if (input.layout.group.spans_cols()) {
+    const float shared = input.Factor(row, 0);
+    Assign(values, [&](int v, int i) { return __fmul_rn(packed[v][i], shared); });
+  } else if (input.layout.group.col_shift != 0) {
+    Assign(values, [&](int v, int i) { return __fmul_rn(packed[v][i], factor(v, 0)); });
+  } else {
+    Assign(values, [&](int v, int i) { return __fmul_rn(packed[v][i], factor(v, i)); });
+  }
+  ApplyVector(job.bias, where, values, [](float x, float bias) { return x + bias; });
+  if (whole) {
 #pragma unroll
-  for (int v = 0; v < kVecsPerThread; ++v) {
-    if (counts[v] <= 0) break;
-    Floats values;
-    if (input.layout.group.col_shift == 0) {
-      values = Generate([&](int i) {
-        return i < counts[v] ? packed[v][i] * input.Factor(rows[v], cols[v] + i) : 0;
-      });
-    } else {
-      const float factor = input.Factor(rows[v], cols[v]);
-      values = Generate([&](int i) { return packed[v][i] * factor; });
+    for (int v = 0; v < kCount; ++v) {
+      StoreWhole(job.output.data, where.Index(v, job.output.pitch),
+                 Generate<kTo>([&](int i) { return values[v][i]; }));
     }
-    if (job.bias) {
-      const Floats bias = Load<false>(job.bias, cols[v], counts[v]);
-      values = Generate([&](int i) { return __fadd_rn(values[i], bias[i]); });
-    }
-    const Vec<kTo> result = Generate<kTo>([&](int i) { return values[i]; });
-    const int64_t index = rows[v] * job.output.pitch + cols[v];
-    if (aligned) {
-      Store<true>(job.output.data, index, kVec, result);
-    } else {
-      Store<false>(job.output.data, index, counts[v], result);
-    }
+  } else {
+    where.StoreWide<kTo>(job.output, values);
   }
 }
 
 }  // namespace
 
-const void* ConvertKernel(DType from, DType to) {
+Functions ConvertKernel(DType from, DType to, bool small) {
   using enum DType;
   return Switch<kFp32, kBf16, kFp16, kE4M3, kE5M2>(from, [&](auto from_type) {
-    return Switch<kFp32, kBf16, kFp16>(
-        to, [](auto to_type) { return Address(Convert<decltype(from_type)::value, to_type()>); });
+    return Switch<kFp32, kBf16, kFp16>(to, [&](auto to_type) {
+      constexpr DType kFrom = decltype(from_type)::value;
+      if (small) return Single(Convert<kFrom, to_type(), true, 1>);
+      return Twins(Convert<kFrom, to_type(), false>, Convert<kFrom, to_type(), IsFp8(kFrom)>);
+    });
   });
 }
 

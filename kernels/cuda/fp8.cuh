@@ -105,22 +105,36 @@ FP8D_DEVICE void CastVecs(const Vec<kType> (&vecs)[kCount], Scale scale, Format 
   }
 }
 
+// Tables are streamed out as payloads are. Ordinary stores would linger in the L2 and crowd out the
+// streams, which costs a block-scaled cast a tenth of its speed.
+template <typename T>
+FP8D_DEVICE void WriteEntry(T* table, int64_t index, T entry) {
+  if (table != nullptr) __stcs(table + index, entry);
+}
+
+FP8D_DEVICE void WriteScale(const Target& target, int64_t index, float scale) {
+  WriteEntry(target.scale, index, scale);
+  WriteEntry(target.e8m0, index, E8m0FromScale(scale));
+  if (target.scale_inv != nullptr) WriteEntry(target.scale_inv, index, InverseScale(scale));
+}
+
 // The scale of a group whose amax is known. Writes the group's table entries if `writer`.
 FP8D_DEVICE float GroupScale(const Target& target, int64_t index, float amax, bool writer) {
   const float scale = target.group_scales != nullptr ? target.group_scales[index]
                                                      : ScaleFromAmax(amax, target.rule);
   if (writer) {
     WriteScale(target, index, scale);
-    if (target.amax != nullptr) target.amax[index] = amax;
+    WriteEntry(target.amax, index, amax);
   }
   return scale;
 }
 
-// The scale of a tensor-wide group. A dynamic one's amax must be in the tally already.
+// The scale of a tensor-wide group. A dynamic one's amax must be in the tally already; it is read
+// through the L1, since every warp asking one L2 slice for it would slow the whole kernel.
 FP8D_DEVICE float TensorScale(const Target& target, bool writer) {
   const float scale = target.tensor_scale != 0
                           ? target.tensor_scale
-                          : ScaleFromAmax(__ldcg(&target.tally->amax), target.rule);
+                          : ScaleFromAmax(__ldca(&target.tally->amax), target.rule);
   if (writer) WriteScale(target, 0, scale);
   return scale;
 }

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstdlib>
 #include <iterator>
+#include <limits>
 #include <utility>
 
 namespace fp8d::cuda {
@@ -14,23 +15,25 @@ int Knob(const char* name, int fallback) {
   return value != nullptr ? atoi(value) : fallback;
 }
 
-// Rows that need no more threads than this share a block of this size.
-#define kSharedRowThreads Knob("K_ROWT", 128)
+// The block of the rows kernel where a warp, or less, takes a row or a chunk of one.
+constexpr int kNarrowBlock = 128;
 // The width of a column strip, in tiles: enough for DRAM to stream, and small beside the L2.
-#define kStripAcross uint32_t(Knob("K_STRIP", 2))
+constexpr uint32_t kStripAcross = 2;
 // How far measuring runs ahead of what casting needs, in tiles: about those on the GPU at once.
-#define kLagSlack uint32_t(Knob("K_SLACK", 256))
+constexpr uint32_t kLagSlack = 256;
+// Up to this size, a lone tensor's time is one thread's time, so each thread takes a single vector.
+#define kSmallElements (int64_t{Knob("K_SMALL", 1024)} << 10)
+// What a first pass over a whole tensor leaves in the L2 for the second.
+#define kKeptBytes (int64_t{Knob("K_KEEP", 16)} << 20)
 
-// Adds `task` to the launch of its function, which takes the most threads that any task asks for.
-// `whole_block` keeps the tasks that can use more threads apart from those that cannot.
 template <typename Task>
-void Add(std::vector<Launch<Task>>& launches, const Task& task, const void* function, Kernel label,
-         int threads = kBlockThreads, bool whole_block = false) {
+void Add(std::vector<Launch<Task>>& launches, const Task& task, Functions functions, Kernel label,
+         int threads = kBlockThreads, Sharing sharing = Sharing::kFixedBlock) {
   auto same = std::ranges::find_if(launches, [&](const Launch<Task>& launch) {
-    return launch.function == function && launch.label == label &&
-           launch.whole_block == whole_block;
+    return launch.functions.batch == functions.batch && launch.label == label &&
+           launch.sharing == sharing && sharing != Sharing::kAlone;
   });
-  if (same == launches.end()) same = launches.insert(same, {function, label, threads, whole_block});
+  if (same == launches.end()) same = launches.insert(same, {functions, label, threads, sharing});
   same->threads = std::max(same->threads, threads);
   same->tasks.push_back(task);
 }
@@ -44,59 +47,68 @@ bool IsAligned(const void* data, int64_t pitch, int element_size) {
 
 Variant VariantOf(const CastJob& job) {
   const Source& source = job.source;
-  const Target& target = job.target;
-  const int size = SizeOf(source.dtype);
-  const bool aligned =
-      source.cols % kVec == 0 && IsAligned(source.input.data, source.input.pitch, size) &&
-      IsAligned(source.second.data, source.second.pitch, size) &&
-      IsAligned(source.sum.data, source.sum.pitch, size) && IsAligned(source.weight.data, 0, 4) &&
-      IsAligned(source.bias.data, 0, 4) && IsAligned(target.data.data, target.data.pitch, 1) &&
-      IsAligned(target.transposed.data, target.transposed.pitch, 1) &&
-      (!target.transposed || source.rows % kVec == 0);
-  return {source.dtype, source.producer, aligned};
+  const auto aligned = [](const auto& matrix, DType dtype) {
+    return IsAligned(matrix.data, matrix.pitch, SizeOf(dtype));
+  };
+  const auto payloads_aligned = [&](const Target& target) {
+    return aligned(target.data, DType::kE4M3) && aligned(target.transposed, DType::kE4M3);
+  };
+  return {source.dtype, source.producer,
+          aligned(source.input, source.dtype) && aligned(source.second, source.dtype) &&
+              aligned(source.addend, source.dtype) && aligned(source.sum, source.dtype) &&
+              aligned(job.wide, job.wide_dtype) && IsAligned(source.weight.data, 0, 4) &&
+              IsAligned(source.bias.data, 0, 4) && payloads_aligned(job.target) &&
+              payloads_aligned(job.twin) &&
+              (source.producer != Producer::kSwiGluBackward || source.cols % (2 * kVec) == 0)};
 }
 
-// The scratch memory holds, in order: a norm's moments, the amaxes of groups that are whole rows or
-// whole columns, and a count for each strip.
-struct ScratchLayout {
-  ScratchLayout(const Source& source, Group group)
-      : moments(source.is_norm() ? source.rows : 0),
-        lines(group == kRowGroup || group == kColumnGroup ? group.Count(source.rows, source.cols)
-                                                          : 0),
-        strips(CeilDiv(lines, kTile) + 1) {}
+// A target's scratch memory holds the amaxes of groups that are whole rows or whole columns, and
+// then a count for each strip.
+int64_t CountLines(int64_t rows, int64_t cols, Group group) {
+  return group == kRowGroup || group == kColumnGroup ? group.Count(rows, cols) : 0;
+}
 
-  int64_t moments;
-  int64_t lines;
-  int64_t strips;
-};
+// The first of a pass's blocks whose input the L2 should keep.
+uint32_t KeepFrom(const Source& source, uint32_t blocks) {
+  const int64_t bytes = source.rows * source.cols * SizeOf(source.dtype) * (source.second ? 2 : 1);
+  return static_cast<uint32_t>(blocks - std::min<int64_t>(blocks, kKeptBytes * blocks / bytes));
+}
 
 class CastPlanner {
  public:
+  explicit CastPlanner(bool lone) : lone_(lone) {}
+
   void Plan(const CastJob& job) {
     const Source& source = job.source;
     const Target& target = job.target;
     const Group group = target.layout.group;
-    const ScratchLayout scratch(source, group);
     CastTask task{.job = job,
                   .tiles_down = static_cast<uint32_t>(CeilDiv(source.rows, kTile)),
-                  .tiles_across = static_cast<uint32_t>(CeilDiv(source.cols, kTile)),
-                  .moments = static_cast<Moments*>(job.scratch)};
-    task.line_amax = reinterpret_cast<float*>(task.moments + scratch.moments);
-    task.strip_counts = reinterpret_cast<uint32_t*>(task.line_amax + scratch.lines);
-
+                  .tiles_across = static_cast<uint32_t>(CeilDiv(source.cols, kTile))};
+    const bool sums = job.sums || source.weight_gradient || source.bias_gradient;
+    const bool backward = source.is_norm_backward() || source.producer == Producer::kSwiGluBackward;
+    const bool training = job.twin || job.wide || sums || backward;
+    const bool only_produces = !target && !sums && !backward && source.producer != Producer::kNone;
     const bool whole_rows = source.is_norm() || group == kRowGroup;
-    const bool along_rows = !target.transposed && (group.is_tensor() || group.row_shift == 0) &&
-                            (!whole_rows || source.cols <= kMaxThreads * kThreadElements);
+    const bool along_rows = (!training || only_produces) && !target.transposed &&
+                            (group.is_tensor() || group.row_shift == 0) &&
+                            (!whole_rows || source.cols <= kMaxThreads * kThreadElements) &&
+                            source.rows < std::numeric_limits<int32_t>::max();
     if (IsFlat(job)) {
       PlanFlat(task);
     } else if (along_rows) {
       PlanRows(task, whole_rows);
     } else {
-      PlanTiles(task);
+      PlanTiles(task, training);
     }
-    if (source.is_norm() && (!along_rows || job.error != nullptr)) {
+    if (source.has_moments() && (!along_rows || job.error != nullptr)) {
       task.blocks = static_cast<uint32_t>(CeilDiv(source.rows, kBlockThreads / kWarp));
-      Add(before_, task, MomentsKernel(VariantOf(job)), Kernel::kNormMoments);
+      Add(before_, task, MomentsKernel(VariantOf(job)), Kernel::kNormMoments, kBlockThreads,
+          backward ? Sharing::kAlone : Sharing::kFixedBlock);
+    }
+    if (sums) {
+      task.blocks = static_cast<uint32_t>(CeilDiv(source.cols, kWarp));
+      Add(after_, task, ColumnSumsKernel(), Kernel::kColumnSums, kWarp, Sharing::kAlone);
     }
     if (job.error != nullptr) {
       task.blocks = task.tiles_down * task.tiles_across;
@@ -112,18 +124,18 @@ class CastPlanner {
 
  private:
   // Adds the amax pass that a dynamic tensor scale needs, and the cast.
-  void AddPasses(CastTask task, const void* measure, const void* cast, int threads,
-                 bool whole_block) {
+  void AddPasses(CastTask task, Functions measure, Functions cast, int threads, Sharing sharing) {
     const Target& target = task.job.target;
-    const bool two_passes = target.layout.group.is_tensor() && target.is_dynamic();
+    const bool two_passes = target.layout.group.is_tensor() && NeedsMeasuring(target);
     if (two_passes) {
       task.measure = true;
-      Add(before_, task, measure, Kernel::kAmax, threads, whole_block);
+      task.keep_from = KeepFrom(task.job.source, task.blocks);
+      Add(before_, task, measure, Kernel::kAmax, threads, sharing);
+      if (!target.has_payload()) return;
     }
-    if (!target.has_payload()) return;
     task.measure = false;
     task.second_pass = two_passes;
-    Add(casts_, task, cast, KernelOf(task.job), threads, whole_block);
+    Add(casts_, task, cast, KernelOf(task.job), threads, target ? sharing : Sharing::kAlone);
   }
 
   void PlanFlat(CastTask task) {
@@ -132,46 +144,57 @@ class CastPlanner {
     source.input.pitch = task.job.target.data.pitch = 0;
     task.blocks = static_cast<uint32_t>(CeilDiv(source.cols, kBlockThreads * kThreadElements));
     const Variant variant = VariantOf(task.job);
-    AddPasses(task, FlatKernel(variant, true), FlatKernel(variant, false), kBlockThreads, false);
+    AddPasses(task, FlatKernel(variant, true), FlatKernel(variant, false), kBlockThreads,
+              Sharing::kFixedBlock);
   }
 
   void PlanRows(CastTask task, bool whole_rows) {
     const Source& source = task.job.source;
-    const Group group = task.job.target.layout.group;
-    const auto needed = static_cast<uint64_t>(CeilDiv(source.cols, kThreadElements));
-    const void* kernel = RowsKernel(VariantOf(task.job));
-    if (whole_rows && std::cmp_greater(needed, kSharedRowThreads)) {
+    const Variant variant = VariantOf(task.job);
+    const bool small = lone_ && variant.aligned && source.rows * source.cols <= kSmallElements &&
+                       source.cols <= kMaxThreads * kVec;
+    const Functions kernel = small ? SmallRowsKernel(variant) : RowsKernel(variant);
+    const int64_t needed = CeilDiv(source.cols, small ? kVec : kThreadElements);
+    if (whole_rows && needed > kWarp) {
       task.blocks = static_cast<uint32_t>(source.rows);
-      return AddPasses(task, kernel, kernel, static_cast<int>(RoundUp(needed, kWarp)), true);
+      return AddPasses(task, kernel, kernel, static_cast<int>(RoundUp(needed, kWarp)),
+                       Sharing::kWholeBlock);
     }
-    const uint64_t fewest = group.spans_cols() ? 1 : (1U << group.col_shift) / kVec;
-    // Chunks of one warp leave the fewest threads idle at the end of a row.
-    const auto threads = static_cast<int>(std::clamp<uint64_t>(
-        std::bit_ceil(needed), fewest, whole_rows ? kSharedRowThreads : Knob("K_CHUNK", 128)));
-    task.row_threads_log2 = static_cast<uint8_t>(std::countr_zero(static_cast<uint32_t>(threads)));
+    const bool runs = !variant.aligned || !task.job.target.layout.group.spans_cols();
+    const auto threads = static_cast<uint32_t>(
+        std::clamp<uint64_t>(std::bit_ceil<uint64_t>(needed), runs ? kRunThreads : 1, kWarp));
+    task.row_threads_log2 = static_cast<uint8_t>(std::countr_zero(threads));
     task.chunks = static_cast<uint32_t>(CeilDiv(needed, threads));
-    task.blocks =
-        static_cast<uint32_t>(CeilDiv(source.rows, kSharedRowThreads / threads) * task.chunks);
-    AddPasses(task, kernel, kernel, kSharedRowThreads, false);
+    task.blocks = static_cast<uint32_t>(CeilDiv(source.rows * task.chunks, kNarrowBlock / threads));
+    AddPasses(task, kernel, kernel, kNarrowBlock, Sharing::kFixedBlock);
   }
 
-  void PlanTiles(CastTask task) {
-    const Target& target = task.job.target;
-    const Group group = target.layout.group;
-    const uint32_t tiles = task.tiles_down * task.tiles_across;
-    if (group == kColumnGroup) {
-      task.strip_across = std::min(kStripAcross, task.tiles_across);
-      task.strip_tiles = task.strip_across * task.tiles_down;
-    } else if (group == kRowGroup) {
-      task.strip_tiles = task.tiles_across;
-    } else if (group.is_tensor() && target.is_dynamic()) {
-      task.strip_tiles = tiles;
+  void PlanTiles(CastTask task, bool training) {
+    const CastJob& job = task.job;
+    const uint32_t tiles = task.blocks = task.tiles_down * task.tiles_across;
+    if (NeedsMeasuring(job.target) || NeedsMeasuring(job.twin)) {
+      const Target& measured = NeedsMeasuring(job.target) ? job.target : job.twin;
+      const Group group = measured.layout.group;
+      if (group.is_tensor() || (NeedsMeasuring(job.target) && NeedsMeasuring(job.twin))) {
+        task.strip_tiles = tiles;
+        task.keep_from = KeepFrom(job.source, tiles);
+      } else if (group == kColumnGroup) {
+        task.strip_across = std::min(kStripAcross, task.tiles_across);
+        task.strip_tiles = task.strip_across * task.tiles_down;
+      } else {
+        task.strip_tiles = task.tiles_across;
+      }
+      task.strip_counts = static_cast<uint32_t*>(measured.scratch) +
+                          CountLines(job.source.rows, job.source.cols, group);
+      task.lag = std::min(tiles, task.strip_tiles + kLagSlack);
+      task.blocks = 2 * tiles;
     }
-    task.lag = std::min(tiles, task.strip_tiles + kLagSlack);
-    task.blocks = task.strip_tiles != 0 ? 2 * tiles : tiles;
-    Add(casts_, task, TilesKernel(VariantOf(task.job)), KernelOf(task.job));
+    const Variant variant = VariantOf(job);
+    Add(casts_, task, training ? TrainingTilesKernel(variant) : TilesKernel(variant), KernelOf(job),
+        kBlockThreads, training ? Sharing::kAlone : Sharing::kFixedBlock);
   }
 
+  const bool lone_;
   std::vector<Launch<CastTask>> before_;
   std::vector<Launch<CastTask>> casts_;
   std::vector<Launch<CastTask>> after_;
@@ -179,14 +202,13 @@ class CastPlanner {
 
 }  // namespace
 
-size_t CastScratchBytes(const Source& source, Group group) {
-  const ScratchLayout layout(source, group);
-  return layout.moments * sizeof(Moments) + layout.lines * sizeof(float) +
-         layout.strips * sizeof(uint32_t);
+size_t CastScratchBytes(int64_t rows, int64_t cols, Group group) {
+  const int64_t lines = CountLines(rows, cols, group);
+  return lines * sizeof(float) + (CeilDiv(lines, kTile) + 1) * sizeof(uint32_t);
 }
 
 std::vector<Launch<CastTask>> PlanLaunches(std::span<const CastJob> jobs) {
-  CastPlanner planner;
+  CastPlanner planner(jobs.size() == 1);
   for (const CastJob& job : jobs) planner.Plan(job);
   return std::move(planner).Finish();
 }
@@ -200,14 +222,16 @@ std::vector<Launch<ConvertTask>> PlanLaunches(std::span<const ConvertJob> jobs) 
       job.cols *= std::exchange(job.rows, 1);
       input.row_stride = job.output.pitch = 0;
     }
+    const bool small = jobs.size() == 1 && job.rows * job.cols <= kSmallElements;
+    const int64_t chunks = CeilDiv(job.cols, kWarp * (small ? kVec : kThreadElements));
     const ConvertTask task{
         .job = job,
-        .blocks = static_cast<uint32_t>(
-            CeilDiv(job.rows * CeilDiv(job.cols, kVec), kBlockThreads * kVecsPerThread)),
-        .aligned = input.col_stride == 1 && job.cols % kVec == 0 &&
+        .blocks = static_cast<uint32_t>(CeilDiv(job.rows * chunks, kBlockThreads / kWarp)),
+        .chunks = static_cast<uint32_t>(chunks),
+        .aligned = input.col_stride == 1 &&
                    IsAligned(input.data, input.row_stride, SizeOf(input.dtype)) &&
                    IsAligned(job.output.data, job.output.pitch, SizeOf(job.output_dtype))};
-    Add(launches, task, ConvertKernel(input.dtype, job.output_dtype), KernelOf(job));
+    Add(launches, task, ConvertKernel(input.dtype, job.output_dtype, small), KernelOf(job));
   }
   return launches;
 }

@@ -12,16 +12,24 @@
 
 namespace fp8d::cuda {
 
+// Which tasks of the same function can share a launch.
+enum class Sharing {
+  kFixedBlock,
+  // The block grows to the most threads that any of them needs.
+  kWholeBlock,
+  kAlone,
+};
+
 template <typename Task>
 struct Launch {
-  const void* function;
+  Functions functions;
   Kernel label;
   int threads;
-  bool whole_block;
+  Sharing sharing;
   std::vector<Task> tasks;
 };
 
-size_t CastScratchBytes(const Source& source, Group group);
+size_t CastScratchBytes(int64_t rows, int64_t cols, Group group);
 
 // The launches must run in the order returned.
 std::vector<Launch<CastTask>> PlanLaunches(std::span<const CastJob> jobs);

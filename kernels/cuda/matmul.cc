@@ -88,6 +88,22 @@ absl::StatusOr<Owned<cublasLtMatrixLayout_t>> MakeLayout(DType dtype, int64_t ro
   return Make(Lt().cublasLtMatrixLayoutCreate, kTypes[static_cast<int>(dtype)], cols, rows, pitch);
 }
 
+bool IsColumnMajor(const ScaledMatrix& operand) { return operand.col_stride != 1; }
+
+absl::StatusOr<Owned<cublasLtMatrixLayout_t>> MakeLayout(const ScaledMatrix& operand, int64_t rows,
+                                                         int64_t depth) {
+  return IsColumnMajor(operand) ? MakeLayout(operand.dtype, depth, rows, operand.col_stride)
+                                : MakeLayout(operand.dtype, rows, depth, operand.row_stride);
+}
+
+cublasLtMatmulMatrixScale_t ScaleMode(const ScaledMatrix& operand) {
+  const Group group = operand.layout.group;
+  if (group == kRowGroup) return CUBLASLT_MATMUL_MATRIX_SCALE_OUTER_VEC_32F;
+  if (group == k1x128Group) return CUBLASLT_MATMUL_MATRIX_SCALE_VEC128_32F;
+  if (group == k128x128Group) return CUBLASLT_MATMUL_MATRIX_SCALE_BLK128x128_32F;
+  return CUBLASLT_MATMUL_MATRIX_SCALE_SCALAR_32F;
+}
+
 absl::Status SetPointers(cublasLtMatmulDesc_t desc, const MatmulJob& job) {
   ABSL_RETURN_IF_ERROR(Set(desc, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, job.b.scale_inv));
   ABSL_RETURN_IF_ERROR(Set(desc, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, job.a.scale_inv));
@@ -95,7 +111,7 @@ absl::Status SetPointers(cublasLtMatmulDesc_t desc, const MatmulJob& job) {
 }
 
 // All that a plan depends on.
-using PlanKey = std::array<int64_t, 11>;
+using PlanKey = std::array<int64_t, 15>;
 
 PlanKey KeyOf(const MatmulJob& job) {
   return {job.m,
@@ -103,6 +119,10 @@ PlanKey KeyOf(const MatmulJob& job) {
           job.k,
           job.a.row_stride,
           job.b.row_stride,
+          job.a.col_stride,
+          job.b.col_stride,
+          ScaleMode(job.a),
+          ScaleMode(job.b),
           job.output.pitch,
           static_cast<int64_t>(job.a.dtype),
           static_cast<int64_t>(job.b.dtype),
@@ -142,7 +162,9 @@ class LtMultiplier final : public Multiplier {
             plans_, {}, [](const auto& item) { return item.second.last_use; }));
       }
       ABSL_ASSIGN_OR_RETURN(Plan plan, MakePlan(job),
-                            _ << "for a product of " << job.m << " x " << job.k << " x " << job.n);
+                            _ << "for a product of " << Name(job.a.dtype) << " by "
+                              << Name(job.a.layout.group) << " to " << Name(job.output_dtype)
+                              << ", " << job.m << " x " << job.k << " x " << job.n);
       found = plans_.emplace(KeyOf(job), std::move(plan)).first;
     }
     Plan& plan = found->second;
@@ -150,7 +172,7 @@ class LtMultiplier final : public Multiplier {
     ABSL_RETURN_IF_ERROR(SetPointers(plan.desc.get(), job));
     return [this, &plan, job](cudaStream_t stream) {
       const float alpha = 1;
-      const float beta = 0;
+      const float beta = job.accumulate ? 1 : 0;
       return CheckLt(Lt().cublasLtMatmul(
           handle_.get(), plan.desc.get(), &alpha, job.b.data, plan.b.get(), job.a.data,
           plan.a.get(), &beta, job.output.data, plan.output.get(), job.output.data,
@@ -165,12 +187,17 @@ class LtMultiplier final : public Multiplier {
     Plan plan{};
     ABSL_ASSIGN_OR_RETURN(plan.desc,
                           Make(Lt().cublasLtMatmulDescCreate, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-    ABSL_ASSIGN_OR_RETURN(plan.a, MakeLayout(job.a.dtype, job.m, job.k, job.a.row_stride));
-    ABSL_ASSIGN_OR_RETURN(plan.b, MakeLayout(job.b.dtype, job.n, job.k, job.b.row_stride));
+    ABSL_ASSIGN_OR_RETURN(plan.a, MakeLayout(job.a, job.m, job.k));
+    ABSL_ASSIGN_OR_RETURN(plan.b, MakeLayout(job.b, job.n, job.k));
     ABSL_ASSIGN_OR_RETURN(plan.output,
                           MakeLayout(job.output_dtype, job.m, job.n, job.output.pitch));
     cublasLtMatmulDesc_t desc = plan.desc.get();
-    ABSL_RETURN_IF_ERROR(Set(desc, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T));
+    ABSL_RETURN_IF_ERROR(
+        Set(desc, CUBLASLT_MATMUL_DESC_TRANSA, IsColumnMajor(job.b) ? CUBLAS_OP_N : CUBLAS_OP_T));
+    ABSL_RETURN_IF_ERROR(
+        Set(desc, CUBLASLT_MATMUL_DESC_TRANSB, IsColumnMajor(job.a) ? CUBLAS_OP_T : CUBLAS_OP_N));
+    ABSL_RETURN_IF_ERROR(Set(desc, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, ScaleMode(job.b)));
+    ABSL_RETURN_IF_ERROR(Set(desc, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, ScaleMode(job.a)));
     ABSL_RETURN_IF_ERROR(Set<int8_t>(desc, CUBLASLT_MATMUL_DESC_FAST_ACCUM, job.fast_accumulation));
     ABSL_RETURN_IF_ERROR(
         Set(desc, CUBLASLT_MATMUL_DESC_EPILOGUE,

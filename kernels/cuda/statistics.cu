@@ -19,11 +19,11 @@ __global__ void __launch_bounds__(kBlockThreads)
 
   ErrorSums sums{};
   for (uint32_t row = threadIdx.x / kAcross; row < kTile; row += kBlockThreads / kAcross) {
-    const Footprint<1, false> where(
-        source, int64_t{block / task.tiles_across} * kTile + row,
+    const Footprint<1, false, false> where(
+        source.rows, source.cols, int64_t{block / task.tiles_across} * kTile + row,
         int64_t{block % task.tiles_across} * kTile + threadIdx.x % kAcross * kVec);
     Values<kType, kProducer> values[1];
-    Evaluate<kType, false, kProducer>(source, task.moments, where, CachePolicy::For(false), values);
+    Evaluate<kType, kProducer>(source, where, CachePolicy::For(false), values);
 #pragma unroll
     for (int i = 0; i < kVec; ++i) {
       if (i >= where.Count(0)) break;
@@ -49,9 +49,9 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 }  // namespace
 
-const void* StatisticsKernel(Variant variant) {
+Functions StatisticsKernel(Variant variant) {
   return SwitchVariant(variant, [](auto dtype, auto, auto producer) {
-    return Address(SumError<dtype(), producer()>);
+    return Single(SumError<dtype(), producer()>);
   });
 }
 

@@ -1,8 +1,11 @@
 #include "kernels/cuda/stream.h"
 
+#include <nvtx3/nvtx3.hpp>
+
 #include <algorithm>
 #include <cstring>
 #include <limits>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -140,6 +143,7 @@ class CudaStream final : public Stream {
 
   template <typename Step>
   absl::Status Timed(Kernel kernel, Step launch) {
+    const nvtx3::scoped_range range(std::string(Name(kernel)));
     if (owned_ == nullptr) return launch();
     launches_.emplace_back(kernel, events_used_);
     ABSL_RETURN_IF_ERROR(Record());
@@ -176,9 +180,10 @@ class CudaStream final : public Stream {
     }
     void* arguments[] = {&batch};
     return Timed(launch.label, [&] {
-      return Check(cudaLaunchKernel(launch.function, static_cast<uint32_t>(blocks), launch.threads,
-                                    arguments, 0, stream_),
-                   Name(launch.label));
+      return Check(
+          cudaLaunchKernel(tasks.size() == 1 ? launch.functions.lone : launch.functions.batch,
+                           static_cast<uint32_t>(blocks), launch.threads, arguments, 0, stream_),
+          Name(launch.label));
     });
   }
 

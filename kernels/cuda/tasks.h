@@ -18,6 +18,8 @@ inline constexpr int kWarp = 32;
 inline constexpr int kBlockThreads = 256;
 inline constexpr int kMaxThreads = 1024;
 inline constexpr int kTile = 128;
+// The threads that store a run of unaligned FP8 bytes together.
+inline constexpr int kRunThreads = 16;
 
 // The only argument of every kernel: the tasks of one launch, each owning a run of its blocks. A
 // lone task travels in the argument itself and needs no copy to the device.
@@ -37,46 +39,66 @@ struct CastTask {
   // The second of two passes. It walks backwards, to start with what the first left in the L2.
   bool second_pass = false;
 
-  // Rows kernel: log2 of the threads on one row, or kWholeBlock; and the blocks along one row.
+  // Rows kernel: log2 of the threads on a chunk of a row, or kWholeBlock; and the chunks in a row.
   static constexpr uint8_t kWholeBlock = 10;
   uint8_t row_threads_log2 = kWholeBlock;
   uint32_t chunks = 1;
 
-  // Tiles kernel; cast_tiles.cu explains the strips.
+  // Tiles kernel; tiles.cuh explains the strips.
   uint32_t tiles_down = 0;
   uint32_t tiles_across = 0;
   uint32_t strip_across = 0;  // The width of a column strip in tiles; 0 to walk along rows.
   uint32_t strip_tiles = 0;   // 0 if one pass is enough.
   uint32_t lag = 0;
 
-  // In the job's scratch memory.
-  Moments* moments = nullptr;
-  float* line_amax = nullptr;
   uint32_t* strip_counts = nullptr;
+  // A first pass asks the L2 to keep only what its blocks read from this one on.
+  uint32_t keep_from = 0;
 };
+
+// Whether the tile kernels must visit a group's tiles once before they can cast any.
+FP8D_INLINE bool NeedsMeasuring(const Target& target) {
+  const Group group = target.layout.group;
+  return target &&
+         (group.is_tensor() ? target.is_dynamic() : group.spans_rows() || group.spans_cols());
+}
 
 struct ConvertTask {
   ConvertJob job;
   uint32_t blocks = 0;
-  // Whole, aligned vectors can be read and written.
+  // The warps along one row.
+  uint32_t chunks = 0;
+  // As in Variant, and the input's columns are contiguous.
   bool aligned = false;
 };
 
 // Selects a compiled variant. With `aligned`, every row of every matrix starts on a vector's
-// boundary, and holds whole vectors.
+// boundary.
 struct Variant {
   DType dtype;
   Producer producer;
   bool aligned;
 };
 
-// Each returns a kernel for cudaLaunchKernel. All take a Batch<CastTask> but the last.
-const void* FlatKernel(Variant variant, bool measure);
-const void* RowsKernel(Variant variant);
-const void* TilesKernel(Variant variant);
-const void* MomentsKernel(Variant variant);
-const void* StatisticsKernel(Variant variant);
-const void* ConvertKernel(DType from, DType to);
+// A kernel for cudaLaunchKernel, and its twin for a lone task. The twin reads the task straight
+// from constant memory, which saves registers and about 0.6 us.
+struct Functions {
+  const void* batch;
+  const void* lone;
+};
+
+// All take a Batch<CastTask> but the last.
+Functions FlatKernel(Variant variant, bool measure);
+Functions RowsKernel(Variant variant);
+// For a lone, aligned task: each thread takes one vector.
+Functions SmallRowsKernel(Variant variant);
+Functions TilesKernel(Variant variant);
+// For a lone task. Only this one has twins, column sums and the backward producers.
+Functions TrainingTilesKernel(Variant variant);
+Functions ColumnSumsKernel();
+Functions MomentsKernel(Variant variant);
+Functions StatisticsKernel(Variant variant);
+Functions ConvertKernel(DType from, DType to, bool small);
 
 }  // namespace fp8d::cuda
 

@@ -12,7 +12,7 @@ namespace fp8d::cuda {
 // Returns choose(std::integral_constant) for the one of kFirst, kRest... that equals `value`. The
 // last stands for every other value too.
 template <auto kFirst, auto... kRest, typename Choose>
-const void* Switch(decltype(kFirst) value, Choose choose) {
+Functions Switch(decltype(kFirst) value, Choose choose) {
   if constexpr (sizeof...(kRest) > 0) {
     if (value != kFirst) return Switch<kRest...>(value, choose);
   }
@@ -21,7 +21,7 @@ const void* Switch(decltype(kFirst) value, Choose choose) {
 
 // Returns choose(dtype, aligned).
 template <typename Choose>
-const void* SwitchInput(Variant variant, Choose choose) {
+Functions SwitchInput(Variant variant, Choose choose) {
   return Switch<DType::kFp32, DType::kBf16, DType::kFp16>(variant.dtype, [&](auto dtype) {
     return Switch<true, false>(variant.aligned,
                                [&](auto aligned) { return choose(dtype, aligned); });
@@ -30,7 +30,7 @@ const void* SwitchInput(Variant variant, Choose choose) {
 
 // Returns choose(dtype, aligned, producer). Both norms share the code of kRmsNorm.
 template <typename Choose>
-const void* SwitchVariant(Variant variant, Choose choose) {
+Functions SwitchVariant(Variant variant, Choose choose) {
   return SwitchInput(variant, [&](auto dtype, auto aligned) {
     return Switch<Producer::kNone, Producer::kSwiGlu, Producer::kRmsNorm>(
         variant.producer, [&](auto producer) { return choose(dtype, aligned, producer); });
@@ -38,8 +38,14 @@ const void* SwitchVariant(Variant variant, Choose choose) {
 }
 
 template <typename Task>
-const void* Address(void (*kernel)(Batch<Task>)) {
-  return reinterpret_cast<const void*>(kernel);
+Functions Twins(void (*batch)(Batch<Task>), void (*lone)(Batch<Task>)) {
+  return {reinterpret_cast<const void*>(batch), reinterpret_cast<const void*>(lone)};
+}
+
+// For a kernel that is not worth compiling twice.
+template <typename Task>
+Functions Single(void (*kernel)(Batch<Task>)) {
+  return Twins(kernel, kernel);
 }
 
 }  // namespace fp8d::cuda

@@ -16,6 +16,8 @@
 
 namespace fp8d::cuda {
 
+inline constexpr uint32_t kAllLanes = 0xFFFFFFFF;
+
 // 16-bit elements stay packed in pairs, which halves their registers and the work of a maximum.
 // Loops over a Vec have constant bounds and are unrolled, so its words never leave the registers.
 template <DType kType>
@@ -117,8 +119,8 @@ FP8D_DEVICE void Load16(const char* from, bool wanted, CachePolicy policy, uint3
       : "l"(from), "r"(static_cast<int>(wanted)), "l"(policy.bits));
 }
 
-// Loads the elements from `index` on. Only the first `count` exist, and the rest come back as 0.
-// With kAligned, `count` is never between 1 and 7.
+// Loads the elements from `index` on. Only the first `count` exist; the rest are garbage. Nothing
+// is read outside the aligned 16-byte pieces that hold those elements.
 template <DType kType, bool kAligned>
 FP8D_DEVICE Vec<kType> Load(const void* data, int64_t index, int count, CachePolicy policy) {
   constexpr int kWords = Vec<kType>::kWords;
@@ -126,9 +128,8 @@ FP8D_DEVICE Vec<kType> Load(const void* data, int64_t index, int count, CachePol
   Vec<kType> vec{};
   if constexpr (kAligned) {
 #pragma unroll
-    for (int i = 0; i < kWords; i += 4) Load16(from + 4 * i, count > 0, policy, vec.words + i);
+    for (int i = 0; i < kWords; i += 4) Load16(from + 4 * i, count > i, policy, vec.words + i);
   } else {
-    // Reads the aligned 16-byte pieces that hold the elements, and shifts them into place.
     const int skew = static_cast<int>(reinterpret_cast<uintptr_t>(from) & 15);
     const int end = count > 0 ? skew + min(count, kVec) * SizeOf(kType) : 0;
     uint32_t words[kWords + 4] = {};
@@ -143,69 +144,56 @@ FP8D_DEVICE Vec<kType> Load(const void* data, int64_t index, int count, CachePol
     for (int i = 0; i < kWords; ++i) {
       vec.words[i] = kWords == kVec ? words[i] : __funnelshift_r(words[i], words[i + 1], skew * 8);
     }
-    vec.Truncate(count);
   }
   return vec;
 }
 
-// The same for a per-column vector, whose type is known only at run time.
-template <bool kAligned>
-FP8D_DEVICE Floats Load(ColumnVector vector, int64_t col, int count) {
-  const CachePolicy policy = CachePolicy::For(true);
-  if (vector.dtype == DType::kFp32) {
-    return Load<DType::kFp32, kAligned>(vector.data, col, count, policy);
-  }
-  const auto bf16 = Load<DType::kBf16, kAligned>(vector.data, col, count, policy);
-  if (vector.dtype == DType::kBf16) return Generate([&](int i) { return bf16[i]; });
-  return Generate([&](int i) { return Vec<DType::kFp16>::Unpack(bf16.words[i / 2], i % 2 != 0); });
-}
-
 // Stores the first `count` elements of `vec` from `index` on.
-template <bool kAligned, DType kType>
-FP8D_DEVICE void Store(void* data, int64_t index, int count, const Vec<kType>& vec) {
-  char* to = static_cast<char*>(data) + index * SizeOf(kType);
-  if constexpr (kAligned) {
+template <DType kType>
+FP8D_DEVICE void Store(void* data, int64_t index, int count, bool aligned, const Vec<kType>& vec) {
+  using Element = std::conditional_t<kType == DType::kFp32, uint32_t, uint16_t>;
+  constexpr int kPerWord = 4 / sizeof(Element);
+  Element* to = static_cast<Element*>(data) + index;
+  if (aligned && count >= kVec) {
 #pragma unroll
     for (int i = 0; i < Vec<kType>::kWords; i += 4) {
       const uint32_t* words = vec.words + i;
-      if (count > 0)
-        *reinterpret_cast<uint4*>(to + 4 * i) = {words[0], words[1], words[2], words[3]};
+      __stcs(reinterpret_cast<uint4*>(to) + i / 4, {words[0], words[1], words[2], words[3]});
     }
-  } else {
-    using Element = std::conditional_t<kType == DType::kFp32, uint32_t, uint16_t>;
-    constexpr int kPerWord = 4 / sizeof(Element);
+    return;
+  }
 #pragma unroll
-    for (int i = 0; i < kVec; ++i) {
-      const auto element = static_cast<Element>(vec.words[i / kPerWord] >> (i % kPerWord * 16));
-      if (i < count) reinterpret_cast<Element*>(to)[i] = element;
-    }
+  for (int i = 0; i < kVec; ++i) {
+    if (i < count) to[i] = static_cast<Element>(vec.words[i / kPerWord] >> (i % kPerWord * 16));
   }
 }
 
-// Stores the first `count` of eight bytes at any address, in the fewest aligned pieces.
-static __device__ __noinline__ void StoreRagged(uint8_t* to, int count, uint64_t bytes) {
-  const auto put = [&](auto piece) {
-    __stcs(reinterpret_cast<decltype(piece)*>(to), static_cast<decltype(piece)>(bytes));
-    to += sizeof piece;
-    count -= static_cast<int>(sizeof piece);
-    bytes >>= 8 * sizeof piece;
-  };
-  if (reinterpret_cast<uintptr_t>(to) & 1) put(uint8_t{});
-  if ((reinterpret_cast<uintptr_t>(to) & 2) && count >= 2) put(uint16_t{});
-  if (count >= 4) put(uint32_t{});
-  if (count >= 4) put(uint32_t{});
-  if (count >= 2) put(uint16_t{});
-  if (count >= 1) put(uint8_t{});
+// Stores the first `count` of eight FP8 bytes at an aligned address.
+FP8D_DEVICE void StoreFp8(uint8_t* to, int count, uint2 bytes) {
+  if (count >= kVec) return __stcs(reinterpret_cast<uint2*>(to), bytes);
+#pragma unroll 1
+  for (int i = 0; i < count; ++i) to[i] = static_cast<uint8_t>(__byte_perm(bytes.x, bytes.y, i));
 }
 
-// Stores the first `count` of eight FP8 bytes. With kAligned, `count` is never between 1 and 7.
-template <bool kAligned>
-FP8D_DEVICE void StoreFp8(uint8_t* to, int count, uint2 bytes) {
-  if (count <= 0) return;
-  if (kAligned || (count >= kVec && (reinterpret_cast<uintptr_t>(to) & 7) == 0)) {
-    __stcs(reinterpret_cast<uint2*>(to), bytes);
-  } else {
-    StoreRagged(to, min(count, kVec), uint64_t{bytes.y} << 32 | bytes.x);
+// The same at any address, for a whole warp in which each kRunThreads neighbours hold a contiguous
+// run of bytes. They pass bytes down to fill aligned words, and then store one edge byte each.
+FP8D_DEVICE void StoreFp8Run(uint8_t* to, int count, uint2 bytes) {
+  const int member = static_cast<int>(threadIdx.x % kRunThreads);
+  const int length = min(count + member * kVec, kRunThreads * kVec);
+  const int head = static_cast<int>(-reinterpret_cast<uintptr_t>(to) & 7);
+  const uint2 next = {__shfl_down_sync(kAllLanes, bytes.x, 1),
+                      __shfl_down_sync(kAllLanes, bytes.y, 1)};
+  const uint3 words = head < 4 ? uint3{bytes.x, bytes.y, next.x} : uint3{bytes.y, next.x, next.y};
+  if (member * kVec + head + kVec <= length) {
+    __stcs(reinterpret_cast<uint2*>(to + head), uint2{__funnelshift_r(words.x, words.y, head * 8),
+                                                      __funnelshift_r(words.y, words.z, head * 8)});
+  }
+  const int edge = member < kVec ? member : head + (max(length - head, 0) & ~7) + member - kVec;
+  const uint32_t byte =
+      __byte_perm(__shfl_sync(kAllLanes, bytes.x, edge >> 3, kRunThreads),
+                  __shfl_sync(kAllLanes, bytes.y, edge >> 3, kRunThreads), edge & 7);
+  if (edge < length && (member >= kVec || edge < head)) {
+    __stcs(to + (edge - member * kVec), static_cast<uint8_t>(byte));
   }
 }
 

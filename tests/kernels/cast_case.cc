@@ -1,63 +1,16 @@
 #include "tests/kernels/cast_case.h"
 
-#include <numeric>
-
 #include "absl/strings/str_cat.h"
 
 namespace fp8d {
 namespace {
 
-constexpr float kEps = 1e-5f;
-
 std::string Describe(const CastCase& c) {
-  const TargetCase& t = c.target;
+  const TargetCase t = c.target.value_or(TargetCase{});
   return absl::StrCat(Name(c.dtype), " [", c.rows, ", ", c.cols, "] pad ", c.pad, " skew ", c.skew,
                       " producer ", c.producer, " second ", !c.second.empty(), " to ",
                       Name(t.rule.format), " by ", Name(t.group), " scale ", t.tensor_scale, "/",
                       t.given_scale, " data ", t.data, " transposed ", t.transposed);
-}
-
-double At(const CastCase& c, const Bytes& matrix, int64_t row, int64_t col) {
-  return matrix.empty() ? 0 : reference::Get(matrix, c.dtype, row * (c.cols + c.pad) + col);
-}
-
-float SumAt(const CastCase& c, int64_t row, int64_t col) {
-  return static_cast<float>(At(c, c.input, row, col)) +
-         static_cast<float>(At(c, c.second, row, col));
-}
-
-std::vector<double> NormalizedRow(const CastCase& c, int64_t row) {
-  std::vector<double> x(c.cols);
-  for (int64_t col = 0; col < c.cols; ++col) x[col] = SumAt(c, row, col);
-  const auto cols = static_cast<double>(c.cols);
-  const double mean =
-      c.producer == Producer::kLayerNorm ? std::reduce(x.begin(), x.end()) / cols : 0;
-  for (double& value : x) value -= mean;
-  const double rms =
-      std::sqrt(std::inner_product(x.begin(), x.end(), x.begin(), 0.0) / cols + kEps);
-  for (int64_t col = 0; col < c.cols; ++col) {
-    x[col] /= rms;
-    if (!c.weight.empty()) x[col] *= reference::Get(c.weight, c.vector_dtype, col);
-    if (!c.bias.empty()) x[col] += reference::Get(c.bias, c.vector_dtype, col);
-  }
-  return x;
-}
-
-// The values to cast, computed in fp64, with no padding.
-std::vector<float> ValuesOf(const CastCase& c) {
-  std::vector<float> values;
-  values.reserve(c.rows * c.cols);
-  const bool norm = c.producer == Producer::kLayerNorm || c.producer == Producer::kRmsNorm;
-  for (int64_t row = 0; row < c.rows; ++row) {
-    const std::vector<double> normalized = norm ? NormalizedRow(c, row) : std::vector<double>();
-    for (int64_t col = 0; col < c.cols; ++col) {
-      double value = norm ? normalized[col] : At(c, c.input, row, col);
-      if (c.producer == Producer::kSwiGlu)
-        value *= At(c, c.second, row, col) / (1 + std::exp(-value));
-      values.push_back(static_cast<float>(value));
-    }
-  }
-  return values;
 }
 
 float GivenScale(const TargetCase& t, int64_t index) {
@@ -66,10 +19,12 @@ float GivenScale(const TargetCase& t, int64_t index) {
 
 Target UploadTarget(KernelTest& test, const CastCase& c, const TargetCase& t) {
   const int64_t groups = t.group.Count(c.rows, c.cols);
-  Target target{.rule = t.rule,
-                .tensor_scale = t.tensor_scale,
-                .layout = ScaleLayout::RowMajor(t.group, c.cols),
-                .tally = test.Zeroed<Tally>()};
+  Target target{
+      .rule = t.rule,
+      .tensor_scale = t.tensor_scale,
+      .layout = ScaleLayout::RowMajor(t.group, c.cols),
+      .tally = test.Zeroed<Tally>(),
+      .scratch = test.Zeroed<uint8_t>(test.backend().ScratchBytes(c.rows, c.cols, t.group))};
   if (t.data) target.data = {test.Poisoned<uint8_t>(c.stored_size(), c.skew), c.cols + c.pad};
   if (t.transposed) {
     target.transposed = {test.Poisoned<uint8_t>(c.cols * (c.rows + c.pad), c.skew), c.rows + c.pad};
@@ -96,17 +51,33 @@ CastJob UploadJob(KernelTest& test, const CastCase& c) {
                          .cols = c.cols,
                          .dtype = c.dtype,
                          .producer = c.producer,
-                         .eps = kEps,
+                         .eps = kCaseEps,
                          .input = {upload(c.input, c.dtype), pitch},
                          .second = {upload(c.second, c.dtype), pitch},
+                         .addend = {upload(c.addend, c.dtype), pitch},
                          .weight = {upload(c.weight, c.vector_dtype), c.vector_dtype},
                          .bias = {upload(c.bias, c.vector_dtype), c.vector_dtype}},
-              .target = UploadTarget(test, c, c.target),
+              .target = c.target ? UploadTarget(test, c, *c.target) : Target{},
+              .twin = c.twin ? UploadTarget(test, c, *c.twin) : Target{},
               .error = c.statistics ? test.Zeroed<ErrorSums>() : nullptr};
   if (job.source.is_norm() && job.source.second) {
     job.source.sum = {upload(Bytes(c.input.size(), KernelTest::kPoison), c.dtype), pitch};
   }
-  job.scratch = test.Zeroed<uint8_t>(test.backend().ScratchBytes(job.source, c.target.group));
+  const auto sums = [&] {
+    return ColumnSums{test.Poisoned<float>(c.cols),
+                      test.Poisoned<float>(CeilDiv(c.rows, ColumnSums::kBandRows) * c.cols)};
+  };
+  if (c.sums) job.sums = sums();
+  if (c.is_norm_backward()) {
+    job.source.weight_gradient = sums();
+    job.source.bias_gradient = sums();
+  }
+  if (c.wide) {
+    job.wide = {upload(Bytes(c.stored_size() * SizeOf(*c.wide), KernelTest::kPoison), *c.wide),
+                pitch};
+    job.wide_dtype = *c.wide;
+  }
+  if (job.source.has_moments()) job.source.moments = test.Poisoned<Moments>(c.rows);
   return job;
 }
 
@@ -144,7 +115,7 @@ class TargetChecker {
         ++nonfinite;
       }
     }
-    EXPECT_EQ(tally_.nonfinite, nonfinite);
+    EXPECT_EQ(tally_.nonfinite, &t_ == &*c_.target ? nonfinite : 0);
     amax_ = t_.group.is_tensor() ? std::vector{tally_.amax} : test_.Download(target_.amax, groups_);
     for (int64_t i = 0; i < groups_; ++i) {
       ASSERT_NEAR(amax_[i], expected[i], exact_ ? 0 : 1e-4 * (1 + expected[i])) << "group " << i;
@@ -223,7 +194,31 @@ class TargetChecker {
   std::vector<float> scales_;
 };
 
-void CheckSum(KernelTest& test, const CastCase& c, const void* sum) {
+void CheckWide(KernelTest& test, const CastCase& c, const void* wide,
+               const std::vector<float>& values) {
+  const DType dtype = *c.wide;
+  const Bytes found =
+      test.Download(static_cast<const uint8_t*>(wide), c.stored_size() * SizeOf(dtype));
+  const double ulp = std::ldexp(1, -reference::EncodingOf(dtype).mantissa_bits);
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    ASSERT_NEAR(reference::Get(found, dtype, i / c.cols * (c.cols + c.pad) + i % c.cols), values[i],
+                (ulp / 2 + 1e-5) * std::abs(values[i]) + 1e-5)
+        << "element " << i;
+  }
+}
+
+void CheckSums(KernelTest& test, const CastCase& c, ColumnSums sums,
+               const std::vector<double>& expected) {
+  if (!sums) return;
+  const std::vector<float> found = test.Download(sums.total, c.cols);
+  for (int64_t col = 0; col < c.cols; ++col) {
+    ASSERT_NEAR(found[col], expected[col],
+                1e-5 * (std::abs(expected[col]) + static_cast<double>(c.rows)))
+        << "column " << col;
+  }
+}
+
+void CheckResidualSum(KernelTest& test, const CastCase& c, const void* sum) {
   Bytes expected(c.input.size(), KernelTest::kPoison);
   for (int64_t i = 0; i < c.rows * c.cols; ++i) {
     reference::Put(expected, c.dtype, i / c.cols * (c.cols + c.pad) + i % c.cols,
@@ -243,9 +238,15 @@ Timeline CheckCasts(KernelTest& test, const std::vector<CastCase>& cases) {
   for (size_t i = 0; i < cases.size(); ++i) {
     const CastCase& c = cases[i];
     SCOPED_TRACE(Describe(c));
-    const std::vector<float> values = ValuesOf(c);
-    TargetChecker(test, c, c.target, jobs[i].target, values).Check(jobs[i].error);
-    if (jobs[i].source.sum) CheckSum(test, c, jobs[i].source.sum.data);
+    const CastJob& job = jobs[i];
+    const CaseValues expected = ValuesOf(c);
+    if (c.target) TargetChecker(test, c, *c.target, job.target, expected.values).Check(job.error);
+    if (c.twin) TargetChecker(test, c, *c.twin, job.twin, expected.values).Check(nullptr);
+    if (c.wide) CheckWide(test, c, job.wide.data, expected.values);
+    if (job.source.sum) CheckResidualSum(test, c, job.source.sum.data);
+    CheckSums(test, c, job.sums, expected.sums);
+    CheckSums(test, c, job.source.weight_gradient, expected.weight_gradient);
+    CheckSums(test, c, job.source.bias_gradient, expected.bias_gradient);
   }
   test.FreeAll();
   return timeline;

@@ -27,17 +27,37 @@ struct CastCase {
   int64_t pad = 0;
   int64_t skew = 0;
   Bytes input;
-  TargetCase target;
+  std::optional<TargetCase> target = TargetCase{};
+  std::optional<TargetCase> twin;
+  std::optional<DType> wide;
+  bool sums = false;
   bool statistics = false;
 
   Producer producer = Producer::kNone;
   Bytes second;
+  Bytes addend;
   DType vector_dtype = DType::kFp32;
   Bytes weight;
   Bytes bias;
 
+  bool is_norm_backward() const { return Source{.producer = producer}.is_norm_backward(); }
   int64_t stored_size() const { return rows * (cols + pad); }
 };
+
+// What a case's source stands for, computed in fp64 and stored without padding.
+struct CaseValues {
+  std::vector<float> values;
+  // By column.
+  std::vector<double> sums;
+  std::vector<double> weight_gradient;
+  std::vector<double> bias_gradient;
+};
+
+inline constexpr float kCaseEps = 1e-5f;
+
+CaseValues ValuesOf(const CastCase& c);
+// A norm's input plus its residual.
+float SumAt(const CastCase& c, int64_t row, int64_t col);
 
 // Runs the cases as one batch and compares every output with the reference: exactly, or within the
 // bounds of docs/numerics.md for a producer. Returns the batch's timeline.

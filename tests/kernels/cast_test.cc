@@ -62,13 +62,34 @@ TEST_P(Casts, RandomProducers) {
   }
 }
 
+TEST_P(Casts, AllThatALayerWantsFromOneRead) {
+  using enum Producer;
+  for (int round = 0; round < 250; ++round) {
+    const Producer producer = Pick({kNone, kLayerNorm, kRmsNorm, kSwiGlu, kLayerNormBackward,
+                                    kRmsNormBackward, kSwiGluBackward});
+    // Any producer's case has only finite values, which column sums need.
+    CastCase c = RandomCase(*this, Pick(kSides), Pick({30, 48, 222, 256, 1040}), Pick(kGroups),
+                            producer == kLayerNorm || producer == kRmsNorm ? producer : kSwiGlu);
+    c.producer = producer;
+    c.statistics = false;
+    c.sums = Below(2) == 0;
+    if (producer == kNone) c.second.clear();
+    if (c.is_norm_backward() && Below(2) == 0) c.weight = Normal(c.vector_dtype, c.cols, 0.2, 1);
+    if (c.is_norm_backward() && Below(2) == 0) c.addend = Normal(c.dtype, c.stored_size());
+    if (Below(4) == 0) c.target.reset();
+    if (c.target && Below(3) > 0) c.twin = RandomTarget(*this, Pick(kGroups), 2);
+    if (!c.target || Below(3) == 0) c.wide = Pick(kWideTypes);
+    CheckCasts(*this, {c});
+  }
+}
+
 TEST_P(Casts, WideRows) {
   std::vector<CastCase> batch;
   for (const int64_t cols : {989, 4096, 4099, 14336, 32768, 32776, 65536}) {
     for (const Group group : {kTensorGroup, kRowGroup, kMxGroup}) {
       for (const Producer producer : {Producer::kNone, Pick(kProducers), Pick(kProducers)}) {
         batch.push_back(RandomCase(*this, 3, cols, group, producer));
-        if (Below(4) > 0) batch.back().target = {batch.back().target.rule, group};
+        if (Below(4) > 0) batch.back().target = TargetCase{batch.back().target->rule, group};
       }
     }
   }
@@ -81,7 +102,7 @@ TEST_P(Casts, GroupsThatSpanManyTiles) {
   CastCase c{.rows = 3208, .cols = 3144, .dtype = DType::kBf16};
   c.input = Normal(c.dtype, c.stored_size());
   for (const Group group : {kTensorGroup, kRowGroup, kColumnGroup}) {
-    c.target = {.group = group, .transposed = true};
+    c.target = TargetCase{.group = group, .transposed = true};
     CheckCasts(*this, {c});
   }
 }
@@ -91,7 +112,7 @@ TEST_P(Casts, ZerosAndALoneValueGiveFiniteScales) {
   for (const double lone : {0.0, 3.0}) {
     reference::Put(c.input, c.dtype, 200 * 256 + 77, lone);
     for (const Group group : kGroups) {
-      c.target = {{.e8m0 = group == kMxGroup}, group};
+      c.target = TargetCase{{.e8m0 = group == kMxGroup}, group};
       CheckCasts(*this, {c});
     }
   }
@@ -102,7 +123,7 @@ TEST_P(Casts, ANormOfALargeMeanLosesNoPrecision) {
     CheckCasts(*this, {{.rows = 8,
                         .cols = 4096,
                         .input = Normal(DType::kFp32, 8 * 4096, 1, 30),
-                        .target = {.transposed = transposed},
+                        .target = TargetCase{.transposed = transposed},
                         .producer = Producer::kLayerNorm}});
   }
 }
@@ -111,7 +132,7 @@ TEST_P(Casts, ANonfiniteInputSpoilsOnlyItsRowOfANorm) {
   for (const bool transposed : {false, true}) {
     CastCase c{.rows = 9, .cols = 111, .input = Normal(DType::kFp32, 9 * 111)};
     c.producer = Producer::kLayerNorm;
-    c.target.transposed = transposed;
+    c.target->transposed = transposed;
     reference::Put(c.input, c.dtype, 4 * 111 + 5, reference::kInfinity);
     CheckCasts(*this, {c});
   }
@@ -123,7 +144,7 @@ TEST_P(Casts, ABatchTakesAFixedNumberOfLaunches) {
     for (CastCase& c : batch) {
       c = {.rows = 1 + Below(40), .cols = 8 * (1 + Below(90)), .dtype = DType::kBf16};
       c.input = Normal(c.dtype, c.stored_size());
-      c.target.data = payload;
+      c.target->data = payload;
     }
     const Timeline timeline = CheckCasts(*this, batch);
     if (!backend().is_host()) {
@@ -151,7 +172,7 @@ TEST_P(Casts, MoreThanTwoToThe31Elements) {
                    .scale = Poisoned<float>(groups),
                    .tally = Zeroed<Tally>()}};
     (transposed ? job.target.transposed : job.target.data) = {payload, transposed ? kRows : kCols};
-    job.scratch = Zeroed<uint8_t>(backend().ScratchBytes(job.source, group));
+    job.target.scratch = Zeroed<uint8_t>(backend().ScratchBytes(kRows, kCols, group));
     Bytes last(2, kPoison);
     stream().Copy(payload + kLast - 1, last.data(), last.size());
     stream().Cast({{job}});

@@ -12,9 +12,9 @@ void CheckInEachFamily(KernelTest& test, CastCase c, int64_t count) {
   c.rows = CeilDiv(count, c.cols);
   c.input.resize(c.stored_size() * SizeOf(c.dtype));
   std::vector<CastCase> cases(3, c);
-  cases[1].target.transposed = true;
-  cases[2].target.group = kRowGroup;
-  cases[2].target.given_scale = std::exchange(cases[2].target.tensor_scale, 0);
+  cases[1].target->transposed = true;
+  cases[2].target->group = kRowGroup;
+  cases[2].target->given_scale = std::exchange(cases[2].target->tensor_scale, 0);
   CheckCasts(test, cases);
 }
 
@@ -26,15 +26,17 @@ TEST_P(Rounding, EveryBf16AndFp16BitPattern) {
   for (const DType dtype : {DType::kBf16, DType::kFp16}) {
     for (const Format format : kFormats) {
       for (const float scale : {0.0f, 1.0f, 0.3f, 0x1p122f, 0x1p-120f}) {
-        CheckInEachFamily(
-            *this, {.dtype = dtype, .input = patterns, .target = {{format}, kTensorGroup, scale}},
-            65536);
+        CheckInEachFamily(*this,
+                          {.dtype = dtype,
+                           .input = patterns,
+                           .target = TargetCase{{format}, kTensorGroup, scale}},
+                          65536);
       }
       CheckCasts(*this, {{.rows = 2048,
                           .cols = 32,
                           .dtype = dtype,
                           .input = patterns,
-                          .target = {{.format = format, .e8m0 = true}, kMxGroup}}});
+                          .target = TargetCase{{.format = format, .e8m0 = true}, kMxGroup}}});
     }
   }
 }
@@ -52,7 +54,7 @@ TEST_P(Rounding, Fp32AtAndBesideEveryTie) {
     }
     Bytes input(values.size() * sizeof(float));
     std::memcpy(input.data(), values.data(), input.size());
-    CheckInEachFamily(*this, {.input = input, .target = {{format}, kTensorGroup, 1}},
+    CheckInEachFamily(*this, {.input = input, .target = TargetCase{{format}, kTensorGroup, 1}},
                       std::ssize(values));
   }
 }
@@ -73,7 +75,7 @@ TEST_P(Rounding, ScalesOfExtremeAndOrdinaryAmaxes) {
     for (const ScaleRule rule :
          {ScaleRule{format}, ScaleRule{format, true}, ScaleRule{format, false, true},
           ScaleRule{format, false, false, 20}}) {
-      c.target = {rule, rule.e8m0 ? kMxGroup : kRowGroup};
+      c.target = TargetCase{rule, rule.e8m0 ? kMxGroup : kRowGroup};
       CheckCasts(*this, {c});
     }
   }
