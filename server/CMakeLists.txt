@@ -12,9 +12,11 @@ target_link_libraries(fp8d_session PUBLIC
 
 add_library(fp8d_engine STATIC
   engine/cast_plan.cc engine/device.cc engine/engine.cc engine/execute.cc engine/memory_pool.cc
-  engine/op_buffer.cc engine/op_layer.cc engine/op_quantize.cc engine/op_scaling.cc
-  engine/planner.cc engine/sessions.cc engine/tensor.cc engine/warm_up.cc engine/work_queue.cc
-  engine/workspace.cc)
+  engine/op_buffer.cc engine/op_quantize.cc engine/op_scaling.cc engine/planner.cc
+  engine/sessions.cc engine/source_plan.cc engine/tensor.cc engine/warm_up.cc engine/work_queue.cc
+  engine/workspace.cc engine/layers/op_backward.cc engine/layers/op_forward.cc
+  engine/layers/op_weights.cc engine/layers/operands.cc engine/layers/program.cc
+  engine/layers/recipe.cc)
 target_link_libraries(fp8d_engine PUBLIC fp8d_kernels fp8d_metrics fp8d_session absl::log)
 
 add_library(fp8d_rpc STATIC rpc/decode.cc rpc/encode.cc rpc/service.cc)
@@ -27,4 +29,6 @@ target_link_libraries(fp8d_server
 add_executable(fp8d flags.cc main.cc)
 target_link_libraries(fp8d PRIVATE
   fp8d_server absl::flags absl::flags_parse absl::log absl::log_flags absl::log_initialize)
+# Nothing names the symbols of the logging flags, which register themselves.
+target_link_options(fp8d PRIVATE LINKER:--no-as-needed)
 install(TARGETS fp8d)

@@ -56,7 +56,7 @@ ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464",
           "HOST:PORT for Prometheus's /metrics; empty for none.");
 ABSL_FLAG(std::string, device, "auto",
           "auto, cpu or cuda:N[,N...]. auto takes cuda:0 if it has FP8, and else the CPU.");
-ABSL_FLAG(uint16_t, cpu_threads, 0, "Threads of the CPU back end; 0 for one a core.");
+ABSL_FLAG(uint16_t, cpu_threads, 0, "The most threads for the CPU back end; 0 for one a core.");
 ABSL_FLAG(absl::Duration, shutdown_grace, absl::Seconds(10),
           "How long calls in flight may go on after SIGTERM or SIGINT.");
 
@@ -71,9 +71,9 @@ ABSL_FLAG(uint64_t, max_history_len, kDefaults.max_history_len, "A session's his
 ABSL_FLAG(uint64_t, max_slots, kDefaults.max_slots, "Scaling slots in one session.");
 ABSL_FLAG(uint64_t, max_sessions, kDefaults.max_sessions, "Live sessions.");
 ABSL_FLAG(Bytes, max_session_bytes, {kDefaults.max_session_bytes},
-          "Device memory that one session keeps between calls.");
+          "Device memory of one session's layers, handles, buffers and temporaries.");
 ABSL_FLAG(uint64_t, max_session_objects, kDefaults.max_session_objects,
-          "Layers and buffers in one session.");
+          "Layers, handles and buffers in one session.");
 ABSL_FLAG(Bytes, max_queued_bytes, {kDefaults.max_queued_bytes},
           "Request bytes that wait for, or run on, one device.");
 ABSL_FLAG(Bytes, max_device_bytes, {kDefaults.max_device_bytes},

@@ -14,3 +14,4 @@ endfunction()
 
 add_subdirectory(client)
 add_subdirectory(kernels)
+add_subdirectory(server)

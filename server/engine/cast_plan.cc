@@ -8,108 +8,6 @@
 #include "server/errors.h"
 
 namespace fp8d {
-namespace {
-
-absl::Status RequireContiguousRows(const Input& input) {
-  if (!input.is_column_major()) return absl::OkStatus();
-  return Invalid("a norm or SwiGLU cannot read a transposed tensor; send one with contiguous rows");
-}
-
-// A producer's second matrix, which must match its first.
-absl::StatusOr<PlacedRows> ReadSecond(const Tensor& second, const Tensor& first, Planner& planner) {
-  ABSL_ASSIGN_OR_RETURN(const Input input, planner.Read(second));
-  if (second.dtype != first.dtype || second.shape != first.shape) {
-    return Invalid("it is ", Describe(second), ", but the input is ", Describe(first));
-  }
-  ABSL_RETURN_IF_ERROR(RequireContiguousRows(input));
-  return PlacedRows{input.place, input.row_stride};
-}
-
-absl::Status AddNorm(const Norm& norm, const Tensor& input, Planner& planner, ProducedSource& to) {
-  if (!IsFinite(norm.eps) || norm.eps < 0) {
-    return Invalid("the norm's eps is ", norm.eps, ", but must be finite and not negative");
-  }
-  SourcePlan& source = to.source;
-  source.stored.producer = norm.kind;
-  source.stored.eps = norm.eps;
-  if (norm.weight) {
-    ABSL_ASSIGN_OR_RETURN(const Input weight, planner.ReadVector(*norm.weight, source.cols),
-                          In(_, "the norm's weight"));
-    source.weight = weight.place;
-    source.stored.weight.dtype = weight.dtype;
-  }
-  if (norm.bias) {
-    ABSL_ASSIGN_OR_RETURN(const Input bias, planner.ReadVector(*norm.bias, source.cols),
-                          In(_, "the norm's bias"));
-    source.bias = bias.place;
-    source.stored.bias.dtype = bias.dtype;
-  }
-  if (norm.residual) {
-    ABSL_ASSIGN_OR_RETURN(source.second, ReadSecond(*norm.residual, input, planner),
-                          In(_, "the residual"));
-    ABSL_ASSIGN_OR_RETURN(to.residual_sum,
-                          planner.Write(input.dtype, input.shape, norm.residual_sum_to),
-                          In(_, "residual_sum_to"));
-    source.sum = {to.residual_sum->place, source.cols};
-  } else if (norm.residual_sum_to) {
-    return Invalid("residual_sum_to is set, but the norm has no residual");
-  }
-  return absl::OkStatus();
-}
-
-absl::Status AddSwiGlu(const SwiGlu& swiglu, const Tensor& input, Planner& planner,
-                       ProducedSource& to) {
-  SourcePlan& source = to.source;
-  source.stored.producer = Producer::kSwiGlu;
-  if (swiglu.up) {
-    ABSL_ASSIGN_OR_RETURN(source.second, ReadSecond(*swiglu.up, input, planner),
-                          In(_, "SwiGLU's up"));
-    return absl::OkStatus();
-  }
-  if (source.cols % 2 != 0) {
-    return Invalid("SwiGLU without `up` splits each row in two, but ", Describe(input),
-                   " has an odd width");
-  }
-  to.shape.back() = source.stored.cols = source.cols /= 2;
-  source.second = {source.input.place + source.cols * SizeOf(input.dtype), source.input.pitch};
-  return absl::OkStatus();
-}
-
-}  // namespace
-
-SourcePlan SourcePlan::Of(const Input& input) {
-  const bool flip = input.is_column_major();
-  return {.rows = input.rows,
-          .cols = input.cols,
-          .column_major = flip,
-          .stored = {.rows = flip ? input.cols : input.rows,
-                     .cols = flip ? input.rows : input.cols,
-                     .dtype = input.dtype},
-          .input = {input.place, flip ? input.col_stride : input.row_stride}};
-}
-
-Source SourcePlan::Resolve() const {
-  Source source = stored;
-  source.input = input.get<const void>();
-  source.second = second.get<const void>();
-  source.weight.data = weight.get();
-  source.bias.data = bias.get();
-  source.sum = sum.get<void>();
-  return source;
-}
-
-absl::StatusOr<ProducedSource> PlanSource(const Tensor& input, const ProducerSpec& producer,
-                                          Planner& planner) {
-  ABSL_ASSIGN_OR_RETURN(const Input first, planner.ReadWide(input));
-  ProducedSource result{SourcePlan::Of(first), input.shape};
-  if (std::holds_alternative<std::monostate>(producer)) return result;
-  ABSL_RETURN_IF_ERROR(RequireContiguousRows(first));
-  const auto* norm = std::get_if<Norm>(&producer);
-  ABSL_RETURN_IF_ERROR(norm != nullptr
-                           ? AddNorm(*norm, input, planner, result)
-                           : AddSwiGlu(std::get<SwiGlu>(producer), input, planner, result));
-  return result;
-}
 
 absl::Status TargetPlan::UseSlot(const Delayed& delayed, Planner& planner) {
   ABSL_ASSIGN_OR_RETURN(SessionEdits * session, planner.RequireSession("delayed scaling"));
@@ -126,46 +24,66 @@ TensorScale TargetPlan::ScaleGiven(float found_amax) const {
   return {used, InverseScale(used), found_amax};
 }
 
-CastPlan::CastPlan(const SourcePlan& source, TargetPlan target, Planner& planner)
-    : source_(source), target_(std::move(target)) {
+Target TargetPlan::Resolve(bool transpose) const {
+  return {.rule = rule,
+          .tensor_scale = tensor_scale,
+          .group_scales = group_scales.get<float>(),
+          .layout = transpose ? layout.Transposed() : layout,
+          .data = (transpose ? transposed : data).get<uint8_t>(),
+          .transposed = (transpose ? data : transposed).get<uint8_t>(),
+          .scale = scale.get<float>(),
+          .scale_inv = scale_inv.get<float>(),
+          .amax = amax.get<float>(),
+          .e8m0 = e8m0.get<uint8_t>(),
+          .tally = tally.get<Tally>(),
+          .scratch = scratch.get()};
+}
+
+CastPlan::CastPlan(const SourcePlan& source, std::optional<TargetPlan> target, Planner& planner)
+    : source_(source) {
   Workspace& workspace = planner.workspace();
-  target_.tally = workspace.Accumulator<Tally>();
+  if (source.stored.has_moments()) moments_ = workspace.Scratch(source.rows * sizeof(Moments));
+  if (!target) return;
+  target_ = *std::move(target);
   const Group group = target_.layout.group;
-  if (source_.empty()) {
-    if (group.is_tensor() || group.Count(source.rows, source.cols) == 0) return;
+  if (source.empty() && !group.is_tensor() && group.Count(source.rows, source.cols) > 0) {
     // Rows or columns with no elements still have scales: those of a single zero each.
     const int64_t rows = std::max<int64_t>(source.rows, 1);
     const int64_t cols = std::max<int64_t>(source.cols, 1);
-    source_ = SourcePlan::Of(
-        {{rows, cols, cols}, DType::kBf16, workspace.Zeroed(rows * cols * SizeOf(DType::kBf16))});
+    source_ = SourcePlan::Of(Input::Contiguous(
+        rows, cols, DType::kBf16, workspace.Zeroed(rows * cols * SizeOf(DType::kBf16))));
     target_.data = {workspace.Scratch(rows * cols), cols};
     target_.transposed = {};
   }
-  scratch_ = workspace.Zeroed(planner.backend().ScratchBytes(
-      source_.stored, source_.column_major ? group.Transposed() : group));
+  Reserve(target_, planner);
+}
+
+void CastPlan::Reserve(TargetPlan& target, Planner& planner) const {
+  const Group group = target.layout.group;
+  target.tally = planner.workspace().Accumulator<Tally>();
+  target.scratch = planner.workspace().Zeroed(planner.backend().ScratchBytes(
+      source_.stored.rows, source_.stored.cols, source_.column_major ? group.Transposed() : group));
+}
+
+void CastPlan::AddTwin(TargetPlan twin, Planner& planner) {
+  twin_ = std::make_shared<TargetPlan>(std::move(twin));
+  Reserve(*twin_, planner);
 }
 
 void CastPlan::AddTo(std::vector<CastJob>& jobs) const {
   if (source_.empty()) return;
-  const bool flip = source_.column_major;
-  jobs.push_back(
-      {.source = source_.Resolve(),
-       .target = {.rule = target_.rule,
-                  .tensor_scale = target_.tensor_scale,
-                  .group_scales = target_.group_scales.get<float>(),
-                  .layout = flip ? target_.layout.Transposed() : target_.layout,
-                  .data = (flip ? target_.transposed : target_.data).get<uint8_t>(),
-                  .transposed = (flip ? target_.data : target_.transposed).get<uint8_t>(),
-                  .scale = target_.scale.get<float>(),
-                  .scale_inv = target_.scale_inv.get<float>(),
-                  .amax = target_.amax.get<float>(),
-                  .e8m0 = target_.e8m0.get<uint8_t>(),
-                  .tally = target_.tally.get<Tally>()},
-       .error = error_.get<ErrorSums>(),
-       .scratch = scratch_.get()});
+  jobs.push_back({.source = source_.Resolve(),
+                  .target = target_.Resolve(source_.column_major),
+                  .twin = twin_ != nullptr ? twin_->Resolve(source_.column_major) : Target{},
+                  .wide = wide_.get<void>(),
+                  .wide_dtype = wide_dtype_,
+                  .sums = sums_.get(),
+                  .error = error_.get<ErrorSums>()});
+  jobs.back().source.moments = moments_.get<Moments>();
 }
 
 Tally CastPlan::Finish(Planner& planner) const {
+  if (!target_.tally) return {};
   const auto& tally = planner.workspace().Read<Tally>(target_.tally);
   planner.Count({tally.nonfinite, tally.clipped});
   if (!target_.slot.empty()) planner.session().scaling.Record(target_.slot, tally.amax);

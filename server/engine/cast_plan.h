@@ -1,54 +1,18 @@
-// The parts of a CastJob before its memory has addresses. Quantize, ComputeScales and the layers
-// all build their casts from these.
+// A CastJob before its memory has addresses. Quantize, ComputeScales and the layers
+// all build their casts this way.
 
 #ifndef FP8D_SERVER_ENGINE_CAST_PLAN_H_
 #define FP8D_SERVER_ENGINE_CAST_PLAN_H_
 
+#include <memory>
 #include <optional>
 #include <string>
 
 #include "kernels/jobs.h"
 #include "server/engine/planner.h"
+#include "server/engine/source_plan.h"
 
 namespace fp8d {
-
-struct PlacedRows {
-  Place place;
-  int64_t pitch = 0;
-
-  template <typename T>
-  Rows<T> get() const {
-    return {place.get<T>(), pitch};
-  }
-};
-
-// The values to cast. `rows` and `cols` are the client's; `stored` is the matrix that kernels see,
-// which for a column-major input is its transpose.
-struct SourcePlan {
-  int64_t rows = 0;
-  int64_t cols = 0;
-  bool column_major = false;
-  Source stored;
-  PlacedRows input;
-  PlacedRows second;
-  Place weight;
-  Place bias;
-  PlacedRows sum;
-
-  static SourcePlan Of(const Input& input);
-  bool empty() const { return rows == 0 || cols == 0; }
-  Source Resolve() const;
-};
-
-// A source that may have a producer.
-struct ProducedSource {
-  SourcePlan source;
-  Shape shape;
-  std::optional<Output> residual_sum;
-};
-
-absl::StatusOr<ProducedSource> PlanSource(const Tensor& input, const ProducerSpec& producer,
-                                          Planner& planner);
 
 // A Target in the client's rows and columns.
 struct TargetPlan {
@@ -63,6 +27,7 @@ struct TargetPlan {
   Place amax;
   Place e8m0;
   Place tally;
+  Place scratch;
   // The slot that the amax goes to; empty for none.
   std::string slot;
 
@@ -70,13 +35,23 @@ struct TargetPlan {
   absl::Status UseSlot(const Delayed& delayed, Planner& planner);
   // The tensor-wide scale, given the amax that the cast found.
   TensorScale ScaleGiven(float found_amax) const;
+  Target Resolve(bool transpose) const;
 };
 
 class CastPlan {
  public:
-  // Reserves the tally and the scratch memory.
-  CastPlan(const SourcePlan& source, TargetPlan target, Planner& planner);
+  // Reserves the tallies and the scratch memory.
+  CastPlan(const SourcePlan& source, std::optional<TargetPlan> target, Planner& planner);
 
+  void AddTwin(TargetPlan twin, Planner& planner);
+  // These two need a source that is not column-major.
+  void AddWide(PlacedRows wide, DType dtype) {
+    wide_ = wide;
+    wide_dtype_ = dtype;
+  }
+  void AddSums(Place total, Planner& planner) {
+    sums_ = PlacedSums::Reserve(total, source_.rows, source_.cols, planner);
+  }
   void MeasureError(Planner& planner) { error_ = planner.workspace().Accumulator<ErrorSums>(); }
 
   // Adds the job, unless there is nothing to write.
@@ -89,9 +64,16 @@ class CastPlan {
   const TargetPlan& target() const { return target_; }
 
  private:
+  void Reserve(TargetPlan& target, Planner& planner) const;
+
   SourcePlan source_;
   TargetPlan target_;
-  Place scratch_;
+  // Behind a pointer, since a batch holds thousands of plans without one.
+  std::shared_ptr<TargetPlan> twin_;
+  PlacedRows wide_;
+  DType wide_dtype_ = DType::kBf16;
+  PlacedSums sums_;
+  Place moments_;
   Place error_;
 };
 

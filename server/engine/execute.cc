@@ -39,7 +39,9 @@ absl::StatusOr<std::vector<PlannedOperation>> PlanAll(const Call& call, Planner&
 absl::Status Commit(Session& session, SessionEdits& edits) {
   const absl::MutexLock lock(session.mutex);
   ABSL_RETURN_IF_ERROR(edits.scaling.Commit());
+  if (edits.scaling.is_retry()) return absl::OkStatus();
   edits.layers.Commit();
+  edits.handles.Commit();
   edits.buffers.Commit();
   return absl::OkStatus();
 }

@@ -6,6 +6,7 @@
 
 #include "server/engine/cast_plan.h"
 #include "server/engine/planner.h"
+#include "server/engine/source_plan.h"
 #include "server/errors.h"
 
 namespace fp8d {
@@ -57,18 +58,16 @@ struct PlannedItem {
   std::optional<Output> data, transposed, scale, scale_inv, amax, e8m0, residual_sum;
 
   QuantizedTensor Collect(const std::string& name, Planner& planner) const {
-    const auto take = [&](const std::optional<Output>& output) {
-      return output ? std::optional(planner.Take(*output)) : std::nullopt;
-    };
     const Tally tally = cast->Finish(planner);
     QuantizedTensor result{.name = name,
-                           .data = take(data),
-                           .transposed = take(transposed),
+                           .data = planner.Take(data),
+                           .transposed = planner.Take(transposed),
                            .counts = {tally.nonfinite, tally.clipped},
                            .statistics = cast->ReadStatistics(planner),
-                           .residual_sum = take(residual_sum)};
+                           .residual_sum = planner.Take(residual_sum)};
     if (amax) {
-      result.scales = GroupScales{take(scale), take(scale_inv), take(amax), take(e8m0)};
+      result.scales = GroupScales{planner.Take(scale), planner.Take(scale_inv), planner.Take(amax),
+                                  planner.Take(e8m0)};
     } else {
       result.scales = cast->target().ScaleGiven(tally.amax);
     }
@@ -76,10 +75,11 @@ struct PlannedItem {
   }
 };
 
-absl::Status PlanTables(const Shape& shape, Planner& planner, PlannedItem& planned,
-                        TargetPlan& target) {
+absl::Status PlanTables(const Shape& shape, Destination next, Planner& planner,
+                        PlannedItem& planned, TargetPlan& target) {
   const auto add = [&](DType dtype, std::optional<Output>& output, Place& place) -> absl::Status {
-    ABSL_ASSIGN_OR_RETURN(output, planner.Write(dtype, shape));
+    ABSL_ASSIGN_OR_RETURN(output, planner.Write(dtype, shape, next), In(_, "scales_to"));
+    if (next) next->offset += output->bytes;
     place = output->place;
     return absl::OkStatus();
   };
@@ -95,8 +95,16 @@ absl::Status PlanItem(const QuantizeItem& item, Planner& planner, PlannedItem& p
   if ((item.data_to && !item.row_major) || (item.transposed_to && !item.transposed)) {
     return Invalid("a buffer is given for a payload that the layout does not have");
   }
+  if (item.scales_to && (item.group.is_tensor() || !item.scales_to->temporary.empty())) {
+    return Invalid("scales_to needs a buffer, and a granularity other than tensor");
+  }
   ABSL_ASSIGN_OR_RETURN(ProducedSource input, PlanSource(item.input, item.producer, planner));
-  planned.residual_sum = std::move(input.residual_sum);
+  if (const auto* norm = std::get_if<Norm>(&item.producer); norm != nullptr && norm->residual) {
+    ABSL_ASSIGN_OR_RETURN(planned.residual_sum,
+                          planner.Write(item.input.dtype, item.input.shape, norm->residual_sum_to),
+                          In(_, "residual_sum_to"));
+    input.source.sum = {planned.residual_sum->place, input.source.cols};
+  }
   const int64_t rows = input.source.rows;
   const int64_t cols = input.source.cols;
   const Shape table_shape = {item.group.CountDown(rows), item.group.CountAcross(cols)};
@@ -124,7 +132,7 @@ absl::Status PlanItem(const QuantizeItem& item, Planner& planner, PlannedItem& p
     target.transposed = {planned.transposed->place, rows};
   }
   if (!item.group.is_tensor()) {
-    ABSL_RETURN_IF_ERROR(PlanTables(table_shape, planner, planned, target));
+    ABSL_RETURN_IF_ERROR(PlanTables(table_shape, item.scales_to, planner, planned, target));
   }
   planned.cast.emplace(input.source, std::move(target), planner);
   if (item.statistics) planned.cast->MeasureError(planner);

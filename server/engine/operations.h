@@ -58,6 +58,7 @@ struct QuantizeItem {
   bool statistics = false;
   Destination data_to;
   Destination transposed_to;
+  Destination scales_to;
 };
 
 struct TensorScale {
@@ -104,15 +105,49 @@ struct Observation {
   float amax = 0;
 };
 
-enum class Recipe : uint8_t { kDelayed, kTensorwise };
+enum class Recipe : uint8_t {
+  kDelayed,
+  kTensorwise,
+  kRowwise,
+  kRowwiseWithGwHp,
+  kBlockwise,
+  kBf16
+};
+
+// Where one is empty, the recipe decides.
+struct LayerOptions {
+  std::optional<bool> delayed_input;
+  std::optional<bool> delayed_weight;
+  std::optional<bool> delayed_grad_output;
+  std::optional<bool> fast_output;
+  std::optional<bool> fast_grad_input;
+  std::optional<bool> fast_grad_weight;
+};
 
 struct LayerInfo {
   std::string name;
   Recipe recipe = Recipe::kDelayed;
+  // With none empty.
+  LayerOptions options;
   int64_t in_features = 0;
   int64_t out_features = 0;
   bool has_bias = false;
+  DType weight_dtype = DType::kFp32;
   uint64_t weight_version = 0;
+};
+
+enum class WeightGradient : uint8_t { kReturn, kAccumulate, kSkip };
+
+struct FusedProducer {
+  std::string handle;
+  std::optional<Tensor> grad_residual;
+  Destination grad_to;
+};
+
+// A weight and a bias, or their gradients.
+struct Parameters {
+  std::optional<Tensor> weight;
+  std::optional<Tensor> bias;
 };
 
 namespace op {
@@ -153,6 +188,7 @@ struct CreateLayer {
   Recipe recipe = Recipe::kDelayed;
   Tensor weight;
   std::optional<Tensor> bias;
+  LayerOptions options;
   using Result = LayerInfo;
 };
 
@@ -168,15 +204,67 @@ struct DeleteLayer {
   using Result = std::monostate;
 };
 
+struct GetWeights {
+  std::string layer;
+  Destination weight_to;
+  struct Result {
+    LayerInfo layer;
+    Parameters parameters;
+  };
+};
+
 struct Forward {
   std::string layer;
   Tensor input;
+  ProducerSpec producer;
   std::optional<DType> output_dtype;
   bool record = true;
+  std::string keep_as;
+  bool return_residual_sum = false;
   Destination output_to;
   struct Result {
     Tensor output;
+    std::optional<Tensor> residual_sum;
     Counts counts;
+  };
+};
+
+struct Backward {
+  std::string handle;
+  Tensor grad_output;
+  std::optional<FusedProducer> through;
+  bool defer_producer = false;
+  std::optional<Tensor> grad_residual;
+  bool skip_grad_input = false;
+  Destination grad_input_to;
+  WeightGradient weight_gradient = WeightGradient::kReturn;
+  std::optional<DType> grad_weight_dtype;
+  Destination grad_weight_to;
+  struct Result {
+    std::optional<Tensor> grad_input;
+    Parameters layer;
+    Parameters norm;
+    Parameters through_norm;
+    Counts counts;
+  };
+};
+
+struct FetchGradients {
+  std::string layer;
+  DType dtype = DType::kFp32;
+  bool keep = false;
+  Destination grad_weight_to;
+  struct Result {
+    Parameters gradients;
+    uint64_t count;
+  };
+};
+
+struct DropHandles {
+  std::vector<std::string> handles;
+  bool all = false;
+  struct Result {
+    uint64_t dropped;
   };
 };
 
@@ -206,13 +294,15 @@ struct DeleteBuffer {
 
 using Operation =
     std::variant<op::Quantize, op::Dequantize, op::ComputeScales, op::Observe, op::Step,
-                 op::CreateLayer, op::SetWeights, op::DeleteLayer, op::Forward, op::CreateBuffer,
+                 op::CreateLayer, op::SetWeights, op::DeleteLayer, op::GetWeights, op::Forward,
+                 op::Backward, op::FetchGradients, op::DropHandles, op::CreateBuffer,
                  op::WriteBuffer, op::ReadBuffer, op::DeleteBuffer>;
 
 // Holds the `Result` of an operation's type.
 using Result = std::variant<std::monostate, op::Quantize::Result, op::Dequantize::Result,
-                            op::ComputeScales::Result, op::Step::Result, op::Forward::Result,
-                            Counts, LayerInfo, std::string, absl::Cord>;
+                            op::ComputeScales::Result, op::Step::Result, op::GetWeights::Result,
+                            op::Forward::Result, op::Backward::Result, op::FetchGradients::Result,
+                            op::DropHandles::Result, Counts, LayerInfo, std::string, absl::Cord>;
 
 struct Call {
   // Empty for none.

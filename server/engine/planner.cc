@@ -13,16 +13,40 @@ absl::StatusOr<SessionEdits*> Planner::RequireSession(std::string_view user) con
   return session_;
 }
 
-absl::StatusOr<Place> Planner::Locate(const BufferRange& range, uint64_t bytes, int alignment,
-                                      Access access) {
-  ABSL_ASSIGN_OR_RETURN(SessionEdits * session, RequireSession("a buffer"));
-  const Kept buffer = session->buffers.Find(range.id);
-  if (buffer == nullptr) {
+absl::StatusOr<Kept> Planner::FindMemory(const BufferRange& range) const {
+  ABSL_ASSIGN_OR_RETURN(SessionEdits * session, RequireSession("a buffer or a temporary"));
+  if (range.temporary.empty()) {
+    if (Kept buffer = session->buffers.Find(range.id)) return buffer;
     return absl::NotFoundError(absl::StrCat("buffer ", Quote(range.id), " is not in this session"));
   }
+  if (!range.id.empty()) return Invalid("both a buffer_id and a temporary are given");
+  if (const auto found = temporaries_.find(range.temporary); found != temporaries_.end()) {
+    return found->second;
+  }
+  return Invalid("no earlier operation of this call makes the temporary ", Quote(range.temporary));
+}
+
+absl::Status Planner::MakeTemporary(const BufferRange& range, uint64_t bytes) {
+  ABSL_RETURN_IF_ERROR(RequireSession("a temporary").status());
+  ABSL_RETURN_IF_ERROR(ValidateName(range.temporary, limits_));
+  if (range.offset != 0 || temporaries_.contains(range.temporary)) {
+    return Invalid("the temporary ", Quote(range.temporary),
+                   " can be written only once, at offset 0");
+  }
+  ABSL_ASSIGN_OR_RETURN(temporaries_[range.temporary], Keep(bytes));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Place> Planner::Locate(const BufferRange& range, uint64_t bytes, int alignment,
+                                      Access access) {
+  if (access == Access::kWrite && !range.temporary.empty()) {
+    ABSL_RETURN_IF_ERROR(MakeTemporary(range, bytes));
+  }
+  ABSL_ASSIGN_OR_RETURN(const Kept buffer, FindMemory(range));
   if (range.offset > buffer->size || bytes > buffer->size - range.offset) {
-    return Invalid(bytes, " bytes at offset ", range.offset, " do not fit in buffer ",
-                   Quote(range.id), " of ", buffer->size, " bytes");
+    return Invalid(bytes, " bytes at offset ", range.offset, " do not fit in ",
+                   range.id.empty() ? "the temporary " : "buffer ",
+                   Quote(range.id + range.temporary), " of ", buffer->size, " bytes");
   }
   if (range.offset % alignment != 0) {
     return Invalid("the buffer offset ", range.offset, " is not a multiple of the element size, ",
@@ -38,7 +62,8 @@ absl::StatusOr<Input> Planner::Read(const Tensor& tensor) {
   if (const auto* range = std::get_if<BufferRange>(&tensor.storage)) {
     ABSL_ASSIGN_OR_RETURN(const Place place,
                           Locate(*range, folded.bytes, SizeOf(tensor.dtype), Access::kRead));
-    return Input{folded, tensor.dtype, place};
+    return Input{folded, tensor.dtype, place,
+                 range->temporary.empty() ? nullptr : temporaries_[range->temporary]};
   }
   const auto& bytes = std::get<absl::Cord>(tensor.storage);
   if (bytes.size() != folded.bytes) {
@@ -100,9 +125,10 @@ absl::StatusOr<Kept> Planner::Keep(uint64_t bytes) {
 }
 
 absl::Status Planner::CheckRoomForObject() const {
-  return CheckLimit("layers and buffers in the session",
-                    session_->layers.size() + session_->buffers.size() + 1,
-                    limits_.max_session_objects, "max_session_objects");
+  return CheckLimit(
+      "layers, handles and buffers in the session",
+      session_->layers.size() + session_->handles.size() + session_->buffers.size() + 1,
+      limits_.max_session_objects, "max_session_objects");
 }
 
 absl::Status Planner::EndOperation() {

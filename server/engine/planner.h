@@ -24,12 +24,6 @@ struct PlannedOperation {
   absl::AnyInvocable<Result()> collect;
 };
 
-// A tensor that kernels can read.
-struct Input : Folded {
-  DType dtype = DType::kFp32;
-  Place place;
-};
-
 // A contiguous tensor that kernels will write.
 struct Output {
   DType dtype = DType::kFp32;
@@ -45,11 +39,13 @@ struct SessionEdits {
       : account(session.account),
         scaling(session.scaling, limits, step, ends_step),
         layers(session.layers),
+        handles(session.handles),
         buffers(session.buffers) {}
 
   Account account;
   ScalingTransaction scaling;
   Edits<const Layer> layers;
+  Edits<const Handle> handles;
   Edits<KeptRegion> buffers;
 };
 
@@ -78,6 +74,9 @@ class Planner {
   absl::StatusOr<Output> Write(DType dtype, Shape shape, const Destination& destination = {});
   // The finished tensor, once the results are on the host.
   Tensor Take(const Output& output) const;
+  std::optional<Tensor> Take(const std::optional<Output>& output) const {
+    return output ? std::optional(Take(*output)) : std::nullopt;
+  }
 
   enum class Access { kRead, kWrite };
   absl::StatusOr<Place> Locate(const BufferRange& range, uint64_t bytes, int alignment,
@@ -85,7 +84,7 @@ class Planner {
 
   // Memory that outlives the call, within the session's limits.
   absl::StatusOr<Kept> Keep(uint64_t bytes);
-  // Checks that the session has room for one more layer or buffer.
+  // Checks that the session has room for one more layer, handle or buffer.
   absl::Status CheckRoomForObject() const;
 
   // Refuses an operation whose results would overwrite memory that it also uses.
@@ -99,6 +98,9 @@ class Planner {
   const Counts& counts() const { return counts_; }
 
  private:
+  absl::StatusOr<Kept> FindMemory(const BufferRange& range) const;
+  absl::Status MakeTemporary(const BufferRange& range, uint64_t bytes);
+
   struct Use {
     const Region* buffer;
     uint64_t begin;
@@ -110,6 +112,7 @@ class Planner {
   const Limits& limits_;
   Workspace& workspace_;
   SessionEdits* const session_;
+  Named<KeptRegion> temporaries_;
   std::vector<Use> uses_;  // Of buffers, by the operation being planned.
   bool writes_buffer_ = false;
   Counts counts_;
@@ -124,7 +127,11 @@ absl::StatusOr<PlannedOperation> Plan(const op::Step& op, Planner& planner);
 absl::StatusOr<PlannedOperation> Plan(const op::CreateLayer& op, Planner& planner);
 absl::StatusOr<PlannedOperation> Plan(const op::SetWeights& op, Planner& planner);
 absl::StatusOr<PlannedOperation> Plan(const op::DeleteLayer& op, Planner& planner);
+absl::StatusOr<PlannedOperation> Plan(const op::GetWeights& op, Planner& planner);
 absl::StatusOr<PlannedOperation> Plan(const op::Forward& op, Planner& planner);
+absl::StatusOr<PlannedOperation> Plan(const op::Backward& op, Planner& planner);
+absl::StatusOr<PlannedOperation> Plan(const op::FetchGradients& op, Planner& planner);
+absl::StatusOr<PlannedOperation> Plan(const op::DropHandles& op, Planner& planner);
 absl::StatusOr<PlannedOperation> Plan(const op::CreateBuffer& op, Planner& planner);
 absl::StatusOr<PlannedOperation> Plan(const op::WriteBuffer& op, Planner& planner);
 absl::StatusOr<PlannedOperation> Plan(const op::ReadBuffer& op, Planner& planner);

@@ -7,8 +7,12 @@
 #include <utility>
 
 #include "server/engine/memory_pool.h"
+#include "server/engine/tensor.h"
 
 namespace fp8d {
+
+// Regions start on multiples of this, and so do the matrices that products read and write.
+inline constexpr size_t kPlaceAlignment = 256;
 
 // Device memory that is sized while a call is planned, and gets its address only once the whole
 // call has proved valid.
@@ -56,6 +60,21 @@ class KeptRegion : public Region {
 };
 
 using Kept = std::shared_ptr<KeptRegion>;
+
+// A tensor that kernels can read.
+struct Input : Folded {
+  DType dtype = DType::kFp32;
+  Place place;
+  // Set where the memory never changes, so that holding this is as good as a copy.
+  Kept owner;
+
+  static Input Contiguous(int64_t rows, int64_t cols, DType dtype, Place place, Kept owner = {}) {
+    return {{rows, cols, cols, 1, static_cast<size_t>(rows * cols * SizeOf(dtype))},
+            dtype,
+            place,
+            std::move(owner)};
+  }
+};
 
 }  // namespace fp8d
 

@@ -9,7 +9,7 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/synchronization/mutex.h"
-#include "server/engine/layer.h"
+#include "server/engine/layers/layer.h"
 #include "server/engine/region.h"
 #include "server/session/scaling_state.h"
 
@@ -37,6 +37,15 @@ class Edits {
     size_ = size_ + (item != nullptr) - (old != nullptr);
     replaced_.push_back(std::move(old));
     edits_[name] = std::move(item);
+  }
+
+  // It may hold names twice, and names that have been erased.
+  std::vector<std::string> Names() const {
+    std::vector<std::string> names;
+    for (const Named<T>* map : {&std::as_const(items_), &edits_}) {
+      for (const auto& [name, item] : *map) names.push_back(name);
+    }
+    return names;
   }
 
   size_t size() const { return size_; }
@@ -76,6 +85,7 @@ struct Session {
   absl::Mutex mutex;
   ScalingState scaling;
   Named<const Layer> layers;
+  Named<const Handle> handles;
   Named<KeptRegion> buffers;
 };
 

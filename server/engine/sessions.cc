@@ -54,6 +54,7 @@ SessionSummary Sessions::Summarize(const LeaseTable<Session>::Lease& lease) cons
           .device = devices_[session.device],
           .slot_count = session.scaling.slot_count(),
           .layer_count = session.layers.size(),
+          .handle_count = session.handles.size(),
           .memory_bytes = *session.account};
 }
 

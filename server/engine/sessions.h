@@ -24,6 +24,7 @@ struct SessionSummary {
   std::string device;
   uint64_t slot_count = 0;
   uint64_t layer_count = 0;
+  uint64_t handle_count = 0;
   uint64_t memory_bytes = 0;
 };
 

@@ -19,6 +19,7 @@ using Shape = absl::InlinedVector<int64_t, 4>;
 struct BufferRange {
   std::string id;
   uint64_t offset = 0;
+  std::string temporary;
 };
 
 struct Tensor {

@@ -29,12 +29,21 @@ absl::Status WarmUp(const Lane& lane) {
       }
     }
     const std::string layer(Name(dtype));
-    const DequantizeItem widen{.data = Zeros(DType::kE4M3, 16, 16),
-                               .scale_inv = Zeros(DType::kFp32, 1, 1),
-                               .dtype = dtype};
-    const Call call{.operations = {quantize, op::Dequantize{{widen}},
-                                   op::CreateLayer{.name = layer, .weight = Zeros(dtype, 16, 16)},
-                                   op::Forward{.layer = layer, .input = Zeros(dtype, 16, 16)}}};
+    const Tensor square = Zeros(dtype, 16, 16);
+    Call call{.operations = {quantize,
+                             op::Dequantize{{{.data = Zeros(DType::kE4M3, 16, 16),
+                                              .scale_inv = Zeros(DType::kFp32, 1, 1),
+                                              .dtype = dtype}}},
+                             op::CreateLayer{.name = layer, .weight = square}}};
+    for (const ProducerSpec& producer :
+         {ProducerSpec(), ProducerSpec(Norm{}), ProducerSpec(SwiGlu{})}) {
+      const int64_t width = std::holds_alternative<SwiGlu>(producer) ? 32 : 16;
+      call.operations.emplace_back(op::Forward{.layer = layer,
+                                               .input = Zeros(dtype, 16, width),
+                                               .producer = producer,
+                                               .keep_as = layer});
+      call.operations.emplace_back(op::Backward{.handle = layer, .grad_output = square});
+    }
     ABSL_RETURN_IF_ERROR(In(Execute(call, &session, lane, Limits{}).status(), "warm-up"));
   }
   return absl::OkStatus();

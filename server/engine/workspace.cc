@@ -8,7 +8,6 @@
 namespace fp8d {
 namespace {
 
-constexpr size_t kAlignment = 256;
 // Results up to this size are copied, so that they do not hold on to a large block.
 constexpr size_t kSmallResult = 4096;
 
@@ -19,7 +18,7 @@ size_t AlignUp(size_t bytes, size_t alignment) {
 // Lays regions end to end in one block.
 absl::StatusOr<Block> Share(MemoryPool& pool, std::initializer_list<Region*> regions) {
   size_t total = 0;
-  for (Region* region : regions) total += region->size = AlignUp(region->size, kAlignment);
+  for (Region* region : regions) total += region->size = AlignUp(region->size, kPlaceAlignment);
   ABSL_ASSIGN_OR_RETURN(Block block, pool.Take(total));
   std::byte* next = block.get();
   for (Region* region : regions) region->base = std::exchange(next, next + region->size);
@@ -35,7 +34,7 @@ Place Workspace::Reserve(Region& region, size_t bytes, size_t alignment) {
 }
 
 Place Workspace::Input(absl::Cord bytes) {
-  const Place place = Reserve(inputs_, bytes.size(), kAlignment);
+  const Place place = Reserve(inputs_, bytes.size(), kPlaceAlignment);
   input_bytes_ += bytes.size();
   pending_inputs_.emplace_back(place.offset, std::move(bytes));
   return place;
@@ -43,14 +42,14 @@ Place Workspace::Input(absl::Cord bytes) {
 
 Place Workspace::Scratch(size_t bytes) {
   const Place place{&scratch_, scratch_used_};
-  scratch_used_ += AlignUp(bytes, kAlignment);
+  scratch_used_ += AlignUp(bytes, kPlaceAlignment);
   scratch_.size = std::max(scratch_.size, scratch_used_);
   return place;
 }
 
 Place Workspace::Output(size_t bytes) {
   output_bytes_ += bytes;
-  return Reserve(outputs_, bytes, kAlignment);
+  return Reserve(outputs_, bytes, kPlaceAlignment);
 }
 
 absl::Status Workspace::Allocate() {

@@ -10,7 +10,7 @@ namespace fp8d::rpc {
 namespace {
 
 BufferRange DecodeRange(const v1::BufferRange& range) {
-  return {range.buffer_id(), range.offset()};
+  return {range.buffer_id(), range.offset(), range.temporary()};
 }
 
 Destination DecodeDestination(bool present, const v1::BufferRange& range) {
@@ -77,7 +77,8 @@ absl::StatusOr<QuantizeItem> DecodeItem(const v1::QuantizeItem& wire) {
       .pow2 = wire.pow2(),
       .statistics = wire.statistics(),
       .data_to = DecodeDestination(wire.has_data_to(), wire.data_to()),
-      .transposed_to = DecodeDestination(wire.has_transposed_to(), wire.transposed_to())};
+      .transposed_to = DecodeDestination(wire.has_transposed_to(), wire.transposed_to()),
+      .scales_to = DecodeDestination(wire.has_scales_to(), wire.scales_to())};
   ABSL_ASSIGN_OR_RETURN(item.input, DecodeTensor(wire.has_input(), wire.input()), In(_, "input"));
   ABSL_ASSIGN_OR_RETURN(item.format, kFormats.Decode(wire.format()));
   ABSL_ASSIGN_OR_RETURN(item.group, kGranularities.Decode(wire.granularity()));
@@ -101,6 +102,17 @@ absl::StatusOr<DequantizeItem> DecodeItem(const v1::DequantizeItem& wire) {
   ABSL_ASSIGN_OR_RETURN(const std::optional<DType> dtype, DecodeOptional(wire.dtype()));
   item.dtype = dtype.value_or(DType::kFp32);
   return item;
+}
+
+absl::StatusOr<LayerOptions> DecodeLayerOptions(const v1::LayerOptions& wire) {
+  LayerOptions options;
+  ABSL_ASSIGN_OR_RETURN(options.delayed_input, kScalings.Decode(wire.input_scaling()));
+  ABSL_ASSIGN_OR_RETURN(options.delayed_weight, kScalings.Decode(wire.weight_scaling()));
+  ABSL_ASSIGN_OR_RETURN(options.delayed_grad_output, kScalings.Decode(wire.grad_output_scaling()));
+  if (wire.has_fast_output()) options.fast_output = wire.fast_output();
+  if (wire.has_fast_grad_input()) options.fast_grad_input = wire.fast_grad_input();
+  if (wire.has_fast_grad_weight()) options.fast_grad_weight = wire.fast_grad_weight();
+  return options;
 }
 
 template <typename Op, typename Request>
@@ -162,6 +174,7 @@ absl::StatusOr<op::Step> Decoder::Decode(const v1::StepRequest&) { return op::St
 absl::StatusOr<op::CreateLayer> Decoder::Decode(const v1::CreateLayerRequest& request) {
   op::CreateLayer op{.name = request.name()};
   ABSL_ASSIGN_OR_RETURN(op.recipe, kRecipes.Decode(request.recipe()));
+  ABSL_ASSIGN_OR_RETURN(op.options, DecodeLayerOptions(request.options()));
   ABSL_ASSIGN_OR_RETURN(op.weight, DecodeTensor(request.has_weight(), request.weight()),
                         In(_, "weight"));
   ABSL_ASSIGN_OR_RETURN(op.bias, DecodeOptional(request.has_bias(), request.bias(), "bias"));
@@ -183,11 +196,56 @@ absl::StatusOr<op::DeleteLayer> Decoder::Decode(const v1::DeleteLayerRequest& re
 absl::StatusOr<op::Forward> Decoder::Decode(const v1::ForwardRequest& request) {
   op::Forward op{.layer = request.layer(),
                  .record = !request.read_only(),
+                 .keep_as = request.keep_as(),
+                 .return_residual_sum = request.return_residual_sum(),
                  .output_to = DecodeDestination(request.has_output_to(), request.output_to())};
   ABSL_ASSIGN_OR_RETURN(op.input, DecodeTensor(request.has_input(), request.input()),
                         In(_, "input"));
   ABSL_ASSIGN_OR_RETURN(op.output_dtype, DecodeOptional(request.output_dtype()));
+  ABSL_ASSIGN_OR_RETURN(op.producer, DecodeProducer(request));
   return op;
+}
+
+absl::StatusOr<op::Backward> Decoder::Decode(const v1::BackwardRequest& request) {
+  op::Backward op{
+      .handle = request.handle(),
+      .defer_producer = request.defer_producer(),
+      .skip_grad_input = request.skip_grad_input(),
+      .grad_input_to = DecodeDestination(request.has_grad_input_to(), request.grad_input_to()),
+      .grad_weight_to = DecodeDestination(request.has_grad_weight_to(), request.grad_weight_to())};
+  ABSL_ASSIGN_OR_RETURN(op.grad_output,
+                        DecodeTensor(request.has_grad_output(), request.grad_output()),
+                        In(_, "grad_output"));
+  ABSL_ASSIGN_OR_RETURN(op.grad_residual, DecodeOptional(request.has_grad_residual(),
+                                                         request.grad_residual(), "grad_residual"));
+  ABSL_ASSIGN_OR_RETURN(op.weight_gradient, kWeightGradients.Decode(request.weight_gradient()));
+  ABSL_ASSIGN_OR_RETURN(op.grad_weight_dtype, DecodeOptional(request.grad_weight_dtype()));
+  if (request.has_through()) {
+    const v1::FusedProducer& wire = request.through();
+    op.through = {.handle = wire.handle(),
+                  .grad_to = DecodeDestination(wire.has_grad_to(), wire.grad_to())};
+    ABSL_ASSIGN_OR_RETURN(
+        op.through->grad_residual,
+        DecodeOptional(wire.has_grad_residual(), wire.grad_residual(), "through.grad_residual"));
+  }
+  return op;
+}
+
+absl::StatusOr<op::GetWeights> Decoder::Decode(const v1::GetWeightsRequest& request) {
+  return op::GetWeights{request.layer(),
+                        DecodeDestination(request.has_weight_to(), request.weight_to())};
+}
+
+absl::StatusOr<op::FetchGradients> Decoder::Decode(const v1::FetchGradientsRequest& request) {
+  ABSL_ASSIGN_OR_RETURN(const std::optional<DType> dtype, DecodeOptional(request.dtype()));
+  return op::FetchGradients{
+      request.layer(), dtype.value_or(DType::kFp32), request.keep(),
+      DecodeDestination(request.has_grad_weight_to(), request.grad_weight_to())};
+}
+
+absl::StatusOr<op::DropHandles> Decoder::Decode(const v1::DropHandlesRequest& request) {
+  ABSL_RETURN_IF_ERROR(CountTensors(request.handles_size()));
+  return op::DropHandles{{request.handles().begin(), request.handles().end()}, request.all()};
 }
 
 absl::StatusOr<op::CreateBuffer> Decoder::Decode(const v1::CreateBufferRequest& request) {
@@ -234,6 +292,14 @@ absl::StatusOr<Operation> Decoder::DecodeOperation(const v1::Operation& operatio
       return decode(operation.set_weights());
     case v1::Operation::kForward:
       return decode(operation.forward());
+    case v1::Operation::kGetWeights:
+      return decode(operation.get_weights());
+    case v1::Operation::kBackward:
+      return decode(operation.backward());
+    case v1::Operation::kFetchGradients:
+      return decode(operation.fetch_gradients());
+    case v1::Operation::kDropHandles:
+      return decode(operation.drop_handles());
     case v1::Operation::KIND_NOT_SET:
       break;
   }

@@ -27,6 +27,10 @@ class Decoder {
   absl::StatusOr<op::SetWeights> Decode(const v1::SetWeightsRequest& request);
   absl::StatusOr<op::DeleteLayer> Decode(const v1::DeleteLayerRequest& request);
   absl::StatusOr<op::Forward> Decode(const v1::ForwardRequest& request);
+  absl::StatusOr<op::GetWeights> Decode(const v1::GetWeightsRequest& request);
+  absl::StatusOr<op::Backward> Decode(const v1::BackwardRequest& request);
+  absl::StatusOr<op::FetchGradients> Decode(const v1::FetchGradientsRequest& request);
+  absl::StatusOr<op::DropHandles> Decode(const v1::DropHandlesRequest& request);
   absl::StatusOr<op::CreateBuffer> Decode(const v1::CreateBufferRequest& request);
   absl::StatusOr<op::WriteBuffer> Decode(const v1::WriteBufferRequest& request);
   absl::StatusOr<op::ReadBuffer> Decode(const v1::ReadBufferRequest& request);

@@ -11,6 +11,7 @@ void EncodeTensor(const Tensor& tensor, v1::Tensor* wire) {
   if (const auto* range = std::get_if<BufferRange>(&tensor.storage)) {
     wire->mutable_buffer()->set_buffer_id(range->id);
     wire->mutable_buffer()->set_offset(range->offset);
+    wire->mutable_buffer()->set_temporary(range->temporary);
   } else {
     wire->set_data(std::get<absl::Cord>(tensor.storage));
   }
@@ -20,6 +21,18 @@ template <typename Message>
 void EncodeCounts(const Counts& counts, Message& wire) {
   wire.set_nonfinite(counts.nonfinite);
   wire.set_clipped(counts.clipped);
+}
+
+template <typename Message>
+void EncodeParameters(const Parameters& parameters, Message* wire) {
+  if (parameters.weight) EncodeTensor(*parameters.weight, wire->mutable_weight());
+  if (parameters.bias) EncodeTensor(*parameters.bias, wire->mutable_bias());
+}
+
+template <typename Message>
+void EncodeGradients(const Parameters& gradients, Message& wire) {
+  if (gradients.weight) EncodeTensor(*gradients.weight, wire.mutable_grad_weight());
+  if (gradients.bias) EncodeTensor(*gradients.bias, wire.mutable_grad_bias());
 }
 
 void EncodeScales(const TensorScale& scale, v1::QuantizedTensor& wire) {
@@ -44,6 +57,14 @@ void EncodeLayer(const LayerInfo& layer, v1::Layer* wire) {
   wire->set_out_features(layer.out_features);
   wire->set_has_bias(layer.has_bias);
   wire->set_weight_version(layer.weight_version);
+  wire->set_weight_dtype(kDTypes.Encode(layer.weight_dtype));
+  v1::LayerOptions& options = *wire->mutable_options();
+  options.set_input_scaling(kScalings.Encode(layer.options.delayed_input));
+  options.set_weight_scaling(kScalings.Encode(layer.options.delayed_weight));
+  options.set_grad_output_scaling(kScalings.Encode(layer.options.delayed_grad_output));
+  options.set_fast_output(*layer.options.fast_output);
+  options.set_fast_grad_input(*layer.options.fast_grad_input);
+  options.set_fast_grad_weight(*layer.options.fast_grad_weight);
 }
 
 void EncodeOptions(const ScalingOptions& options, v1::ScalingOptions* wire) {
@@ -78,6 +99,14 @@ void EncodeResult(v1::Operation::KindCase kind, const Result& result, v1::Operat
       return Encode(result, *wire.mutable_set_weights());
     case v1::Operation::kForward:
       return Encode(result, *wire.mutable_forward());
+    case v1::Operation::kGetWeights:
+      return Encode(result, *wire.mutable_get_weights());
+    case v1::Operation::kBackward:
+      return Encode(result, *wire.mutable_backward());
+    case v1::Operation::kFetchGradients:
+      return Encode(result, *wire.mutable_fetch_gradients());
+    case v1::Operation::kDropHandles:
+      return Encode(result, *wire.mutable_drop_handles());
     case v1::Operation::KIND_NOT_SET:
       return;
   }
@@ -152,7 +181,35 @@ void Encode(const Result& result, v1::SetWeightsResponse& response) {
 void Encode(const Result& result, v1::ForwardResponse& response) {
   const auto& forward = std::get<op::Forward::Result>(result);
   EncodeTensor(forward.output, response.mutable_output());
+  if (forward.residual_sum) EncodeTensor(*forward.residual_sum, response.mutable_residual_sum());
   EncodeCounts(forward.counts, response);
+}
+
+void Encode(const Result& result, v1::BackwardResponse& response) {
+  const auto& [grad_input, layer, norm, through_norm, counts] =
+      std::get<op::Backward::Result>(result);
+  if (grad_input) EncodeTensor(*grad_input, response.mutable_grad_input());
+  EncodeGradients(layer, response);
+  if (norm.weight || norm.bias) EncodeParameters(norm, response.mutable_norm());
+  if (through_norm.weight || through_norm.bias)
+    EncodeParameters(through_norm, response.mutable_through_norm());
+  EncodeCounts(counts, response);
+}
+
+void Encode(const Result& result, v1::GetWeightsResponse& response) {
+  const auto& [layer, parameters] = std::get<op::GetWeights::Result>(result);
+  EncodeLayer(layer, response.mutable_layer());
+  EncodeParameters(parameters, &response);
+}
+
+void Encode(const Result& result, v1::FetchGradientsResponse& response) {
+  const auto& [gradients, count] = std::get<op::FetchGradients::Result>(result);
+  EncodeGradients(gradients, response);
+  response.set_count(count);
+}
+
+void Encode(const Result& result, v1::DropHandlesResponse& response) {
+  response.set_dropped(std::get<op::DropHandles::Result>(result).dropped);
 }
 
 void Encode(const Result& result, v1::CreateBufferResponse& response) {
@@ -180,6 +237,7 @@ void Encode(const SessionSummary& summary, v1::Session& session) {
   session.set_device(summary.device);
   session.set_slot_count(summary.slot_count);
   session.set_layer_count(summary.layer_count);
+  session.set_handle_count(summary.handle_count);
   session.set_memory_bytes(summary.memory_bytes);
 }
 
@@ -217,6 +275,7 @@ void Encode(const Gauges& gauges, const Limits& limits, v1::GetServerInfoRespons
   wire.set_max_slots(limits.max_slots);
   wire.set_max_sessions(limits.max_sessions);
   wire.set_max_session_bytes(limits.max_session_bytes);
+  wire.set_max_session_objects(limits.max_session_objects);
   wire.set_max_queued_bytes(limits.max_queued_bytes);
   wire.set_max_lease_seconds(absl::ToDoubleSeconds(limits.max_lease));
 }

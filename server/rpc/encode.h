@@ -20,6 +20,10 @@ void Encode(const Result& result, v1::StepResponse& response);
 void Encode(const Result& result, v1::CreateLayerResponse& response);
 void Encode(const Result& result, v1::SetWeightsResponse& response);
 void Encode(const Result& result, v1::ForwardResponse& response);
+void Encode(const Result& result, v1::GetWeightsResponse& response);
+void Encode(const Result& result, v1::BackwardResponse& response);
+void Encode(const Result& result, v1::FetchGradientsResponse& response);
+void Encode(const Result& result, v1::DropHandlesResponse& response);
 void Encode(const Result& result, v1::CreateBufferResponse& response);
 void Encode(const Result& result, v1::ReadBufferResponse& response);
 

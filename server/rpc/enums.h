@@ -95,12 +95,32 @@ inline constexpr auto kAlgorithms = Table<v1::AmaxAlgorithm, AmaxAlgorithm>(
                      {v1::AMAX_ALGORITHM_MOST_RECENT, AmaxAlgorithm::kMostRecent},
                  });
 
-inline constexpr auto kRecipes =
-    Table<v1::Recipe, Recipe>("recipe", {
-                                            {v1::RECIPE_UNSPECIFIED, Recipe::kDelayed},
-                                            {v1::RECIPE_DELAYED, Recipe::kDelayed},
-                                            {v1::RECIPE_TENSORWISE, Recipe::kTensorwise},
-                                        });
+inline constexpr auto kRecipes = Table<v1::Recipe, Recipe>(
+    "recipe", {
+                  {v1::RECIPE_UNSPECIFIED, Recipe::kDelayed},
+                  {v1::RECIPE_DELAYED, Recipe::kDelayed},
+                  {v1::RECIPE_TENSORWISE, Recipe::kTensorwise},
+                  {v1::RECIPE_ROWWISE, Recipe::kRowwise},
+                  {v1::RECIPE_ROWWISE_WITH_GW_HP, Recipe::kRowwiseWithGwHp},
+                  {v1::RECIPE_BLOCKWISE, Recipe::kBlockwise},
+                  {v1::RECIPE_BF16, Recipe::kBf16},
+              });
+
+// Whether scaling is delayed; empty leaves it to the recipe.
+inline constexpr auto kScalings =
+    Table<v1::Scaling, std::optional<bool>>("scaling", {
+                                                           {v1::SCALING_UNSPECIFIED, std::nullopt},
+                                                           {v1::SCALING_DELAYED, true},
+                                                           {v1::SCALING_DYNAMIC, false},
+                                                       });
+
+inline constexpr auto kWeightGradients = Table<v1::WeightGradient, WeightGradient>(
+    "weight_gradient", {
+                           {v1::WEIGHT_GRADIENT_UNSPECIFIED, WeightGradient::kReturn},
+                           {v1::WEIGHT_GRADIENT_RETURN, WeightGradient::kReturn},
+                           {v1::WEIGHT_GRADIENT_ACCUMULATE, WeightGradient::kAccumulate},
+                           {v1::WEIGHT_GRADIENT_SKIP, WeightGradient::kSkip},
+                       });
 
 }  // namespace fp8d::rpc
 

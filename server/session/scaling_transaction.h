@@ -37,6 +37,7 @@ class ScalingTransaction {
   absl::Status Commit();
 
   const ScalingOptions& options() const { return state_.options(); }
+  bool is_retry() const { return retry_; }
   uint64_t step() const { return step_; }
 
  private:

@@ -1,0 +1,88 @@
+// What a session keeps of its layers between calls.
+
+#ifndef FP8D_SERVER_ENGINE_LAYERS_LAYER_H_
+#define FP8D_SERVER_ENGINE_LAYERS_LAYER_H_
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "server/engine/operations.h"
+#include "server/engine/region.h"
+
+namespace fp8d {
+
+// One side of a product: a matrix of [rows, depth], contracted along its depth. Its memory is
+// padded with zeros to a multiple of the recipe's alignment each way.
+struct Operand {
+  Input matrix;
+  int64_t padded_rows = 0;
+  int64_t padded_depth = 0;
+  Place scale_inv;
+  ScaleLayout layout;
+};
+
+// A tensor as the two products that read it need it. Each is there only if it was asked for.
+struct Operands {
+  Operand direct;
+  Operand transposed;
+};
+
+// The low-precision copies of one version of a weight.
+struct CastWeight {
+  Operands operands;
+  // False if an evaluation made them.
+  bool recorded = false;
+  // Under delayed scaling, once the call that made the copies has run. A scale from the history is
+  // known before.
+  float scale = 0;
+  float amax = 0;
+};
+
+// dW and db in fp32, as SumsLayout places them.
+struct GradientSums {
+  Kept memory;
+  // With 0, the memory holds the sums that were fetched last, of `fetched_count` terms.
+  uint64_t count = 0;
+  uint64_t fetched_count = 0;
+};
+
+// Never changed once made: a call that changes a layer replaces it.
+struct Layer {
+  LayerInfo info;
+  Input weight;
+  Input bias;
+  std::shared_ptr<CastWeight> cast;
+  GradientSums sums;
+};
+
+// What a Forward keeps for its Backward: of its producer, of its layer, or of both.
+struct Handle {
+  struct ProducerPart {
+    Producer kind;
+    float eps;
+    // A norm's input has the residual added.
+    Input input;
+    Shape input_shape;
+    Input weight;
+    bool has_bias;
+  };
+
+  struct LayerPart {
+    std::string name;
+    // The weight that Forward used. The handle is stale once the layer has another.
+    std::weak_ptr<KeptRegion> weight;
+    Operand input_transposed;
+    Operand weight_transposed;
+  };
+
+  // Of X, which is the producer's output and the layer's input.
+  Shape shape;
+  DType input_dtype;
+  std::optional<ProducerPart> producer;
+  std::optional<LayerPart> layer;
+};
+
+}  // namespace fp8d
+
+#endif  // FP8D_SERVER_ENGINE_LAYERS_LAYER_H_

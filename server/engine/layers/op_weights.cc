@@ -1,0 +1,155 @@
+// The operations on a layer's parameters and on its sums of gradients.
+
+#include <utility>
+
+#include "server/engine/layers/program.h"
+#include "server/engine/layers/recipe.h"
+#include "server/errors.h"
+
+namespace fp8d {
+namespace {
+
+// Makes the next version of `layer` from the parameters that are given.
+absl::StatusOr<PlannedOperation> Store(Layer layer, const Tensor* weight,
+                                       const std::optional<Tensor>& bias, Planner& planner) {
+  Program program(planner);
+  LayerInfo& info = layer.info;
+  // Always a copy of its own: handles tell the versions of a weight apart by their memory.
+  const auto copy = [&](Input input) {
+    input.owner = nullptr;
+    return program.Keep(input);
+  };
+  if (weight != nullptr) {
+    ABSL_ASSIGN_OR_RETURN(const Input input, planner.ReadWide(*weight), In(_, "weight"));
+    if (const Shape shape = {info.out_features, info.in_features}; weight->shape != shape) {
+      return Invalid("weight: its shape is ", Describe(weight->shape), ", but must be ",
+                     Describe(shape));
+    }
+    ABSL_ASSIGN_OR_RETURN(layer.weight, copy(input));
+    info.weight_dtype = input.dtype;
+    layer.cast = nullptr;
+  }
+  if (bias) {
+    if (!info.has_bias) return Invalid("it was made without a bias, and cannot be given one");
+    ABSL_ASSIGN_OR_RETURN(const Input input, planner.ReadVector(*bias, info.out_features),
+                          In(_, "bias"));
+    ABSL_ASSIGN_OR_RETURN(layer.bias, copy(input));
+  }
+  // A retry makes again the version that its original made.
+  if (!planner.session().scaling.is_retry()) ++info.weight_version;
+  ReplaceLayer(layer, planner);
+  return std::move(program).Finish([info](Counts) { return info; });
+}
+
+absl::StatusOr<PlannedOperation> Create(const op::CreateLayer& op, Planner& planner) {
+  ABSL_ASSIGN_OR_RETURN(SessionEdits * session, planner.RequireSession("a layer"));
+  ABSL_RETURN_IF_ERROR(In(ValidateName(op.name, planner.limits()), "name"));
+  if (session->layers.Find(op.name) != nullptr) {
+    return absl::AlreadyExistsError("it exists already; set its weights, or delete it first");
+  }
+  ABSL_RETURN_IF_ERROR(planner.CheckRoomForObject());
+  const Shape& shape = op.weight.shape;
+  if (shape.size() != 2 || shape[0] < 1 || shape[1] < 1) {
+    return Invalid("weight: it must have the shape [N, K], with N and K at least 1");
+  }
+  ABSL_ASSIGN_OR_RETURN(const LayerOptions options, Complete(op.options, op.recipe));
+  return Store({.info = {op.name, op.recipe, options, shape[1], shape[0], op.bias.has_value()}},
+               &op.weight, op.bias, planner);
+}
+
+absl::StatusOr<PlannedOperation> Set(const op::SetWeights& op, Planner& planner) {
+  ABSL_ASSIGN_OR_RETURN(const auto layer, FindLayer(op.layer, planner));
+  if (!op.weight && !op.bias) return Invalid("neither weight nor bias is given");
+  return Store(*layer, op.weight ? &*op.weight : nullptr, op.bias, planner);
+}
+
+struct ParameterOutputs {
+  Output weight;
+  std::optional<Output> bias;
+
+  static absl::StatusOr<ParameterOutputs> Plan(const LayerInfo& info, DType weight_dtype,
+                                               DType bias_dtype, const Destination& weight_to,
+                                               Planner& planner) {
+    ParameterOutputs outputs;
+    ABSL_ASSIGN_OR_RETURN(
+        outputs.weight,
+        planner.Write(weight_dtype, {info.out_features, info.in_features}, weight_to));
+    if (info.has_bias) {
+      ABSL_ASSIGN_OR_RETURN(outputs.bias, planner.Write(bias_dtype, {info.out_features}));
+    }
+    return outputs;
+  }
+
+  Parameters Take(const Planner& planner) const {
+    return {planner.Take(weight), planner.Take(bias)};
+  }
+};
+
+absl::StatusOr<PlannedOperation> Get(const op::GetWeights& op, Planner& planner) {
+  ABSL_ASSIGN_OR_RETURN(const auto layer, FindLayer(op.layer, planner));
+  ABSL_ASSIGN_OR_RETURN(const auto outputs,
+                        ParameterOutputs::Plan(layer->info, layer->weight.dtype, layer->bias.dtype,
+                                               op.weight_to, planner));
+  Program program(planner);
+  program.Convert(layer->weight, outputs.weight);
+  if (outputs.bias) program.Convert(layer->bias, *outputs.bias);
+  return std::move(program).Finish([layer, outputs, &planner](Counts) {
+    return op::GetWeights::Result{layer->info, outputs.Take(planner)};
+  });
+}
+
+absl::StatusOr<PlannedOperation> Fetch(const op::FetchGradients& op, Planner& planner) {
+  ABSL_ASSIGN_OR_RETURN(const auto found, FindLayer(op.layer, planner));
+  Layer layer = *found;
+  if (!IsWide(op.dtype)) return Invalid("dtype must be fp32, bf16 or fp16");
+  ABSL_ASSIGN_OR_RETURN(const auto outputs, ParameterOutputs::Plan(layer.info, op.dtype, op.dtype,
+                                                                   op.grad_weight_to, planner));
+  GradientSums& sums = layer.sums;
+  const bool again = planner.session().scaling.is_retry() && sums.count == 0 && !op.keep;
+  const uint64_t count = again ? sums.fetched_count : sums.count;
+  Program program(planner);
+  if (count == 0) {
+    program.Zero(outputs.weight.place, outputs.weight.bytes);
+    if (outputs.bias) program.Zero(outputs.bias->place, outputs.bias->bytes);
+  } else {
+    const SumsLayout layout(layer.info);
+    program.Convert(layout.Weight(sums.memory), outputs.weight);
+    if (outputs.bias) program.Convert(layout.Bias(sums.memory), *outputs.bias);
+  }
+  if (!op.keep) {
+    sums.fetched_count = count;
+    sums.count = 0;
+    ReplaceLayer(layer, planner);
+  }
+  return std::move(program).Finish([outputs, count, &planner](Counts) {
+    return op::FetchGradients::Result{outputs.Take(planner), count};
+  });
+}
+
+}  // namespace
+
+absl::StatusOr<PlannedOperation> Plan(const op::CreateLayer& op, Planner& planner) {
+  return About("layer", op.name, Create(op, planner));
+}
+
+absl::StatusOr<PlannedOperation> Plan(const op::SetWeights& op, Planner& planner) {
+  return About("layer", op.layer, Set(op, planner));
+}
+
+absl::StatusOr<PlannedOperation> Plan(const op::GetWeights& op, Planner& planner) {
+  return About("layer", op.layer, Get(op, planner));
+}
+
+absl::StatusOr<PlannedOperation> Plan(const op::FetchGradients& op, Planner& planner) {
+  return About("layer", op.layer, Fetch(op, planner));
+}
+
+absl::StatusOr<PlannedOperation> Plan(const op::DeleteLayer& op, Planner& planner) {
+  if (const auto layer = FindLayer(op.layer, planner); !layer.ok()) {
+    return About("layer", op.layer, layer.status());
+  }
+  planner.session().layers.Set(op.layer, nullptr);
+  return PlannedOperation{};
+}
+
+}  // namespace fp8d

@@ -1,0 +1,1 @@
+fp8d_test(server_test SOURCES engine_test.cc session_test.cc LIBRARIES fp8d_engine)

@@ -1,0 +1,183 @@
+#include "server/engine/engine.h"
+
+#include <gmock/gmock.h>
+
+#include <future>
+
+#include "kernels/cpu/backend.h"
+#include "kernels/cuda/backend.h"
+
+namespace fp8d {
+namespace {
+
+// The CPU back end, counting its allocations, with streams that can be made to fail or to wait.
+class FaultyBackend final : public Backend {
+ public:
+  std::atomic<int> allocations = 0;
+  std::function<absl::Status()> on_finish = absl::OkStatus;
+
+  std::string name() const override { return "faulty"; }
+  std::string description() const override { return ""; }
+  size_t memory_bytes() const override { return 1 << 30; }
+  // So that the engine stages its copies, as it does for a GPU.
+  bool is_host() const override { return false; }
+  absl::StatusOr<void*> Allocate(MemorySpace space, size_t bytes) override {
+    ++allocations;
+    return cpu_->Allocate(space, bytes);
+  }
+  void Free(MemorySpace space, void* memory) override { cpu_->Free(space, memory); }
+  size_t ScratchBytes(int64_t rows, int64_t cols, Group group) const override {
+    return cpu_->ScratchBytes(rows, cols, group);
+  }
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override {
+    return std::make_unique<FaultyStream>(*this);
+  }
+
+ private:
+  class FaultyStream final : public Stream {
+   public:
+    explicit FaultyStream(FaultyBackend& backend)
+        : backend_(backend), cpu_(backend.cpu_->NewStream().value()) {}
+    void Copy(void* to, const void* from, size_t bytes) override { cpu_->Copy(to, from, bytes); }
+    void Zero(void* device, size_t bytes) override { cpu_->Zero(device, bytes); }
+    void Cast(std::span<const CastJob> jobs) override { cpu_->Cast(jobs); }
+    void Convert(std::span<const ConvertJob> jobs) override { cpu_->Convert(jobs); }
+    void Matmul(const MatmulJob& job) override { cpu_->Matmul(job); }
+    void Mark() override { cpu_->Mark(); }
+    absl::StatusOr<Timeline> Finish() override {
+      absl::StatusOr<Timeline> timeline = cpu_->Finish();
+      ABSL_RETURN_IF_ERROR(backend_.on_finish());
+      return timeline;
+    }
+
+   private:
+    FaultyBackend& backend_;
+    std::unique_ptr<Stream> cpu_;
+  };
+
+  std::unique_ptr<Backend> cpu_ = cpu::NewBackend({.threads = 1});
+};
+
+class EngineTest : public testing::Test {
+ protected:
+  void Start(size_t device_count = 1) {
+    std::vector<std::unique_ptr<Device>> devices(device_count);
+    for (auto& device : devices) device = Device::Create(backend, limits).value();
+    engine.emplace(std::move(devices), limits, metrics,
+                   [this](const absl::Status&) { ++failures; });
+    session = engine->sessions().Open({}, 0, "").value().id;
+  }
+
+  // A delayed cast and a Step.
+  Call TrainingCall(uint64_t step) const {
+    const Tensor ones{DType::kBf16, {4096}, {}, absl::Cord(std::string(8192, '\x3F'))};
+    return {session, step, {op::Quantize{{{.input = ones, .scaling = Delayed{"x"}}}}, op::Step{}}};
+  }
+
+  std::future<absl::Status> Submit(Call call) {
+    std::promise<absl::Status> done;
+    std::future<absl::Status> status = done.get_future();
+    engine->Submit(std::move(call),
+                   [done = std::move(done)](absl::StatusOr<Outcome> outcome) mutable {
+                     done.set_value(outcome.status());
+                   });
+    return status;
+  }
+
+  Snapshot State() { return engine->sessions().Export(session).value(); }
+
+  Limits limits;
+  std::shared_ptr<FaultyBackend> backend = std::make_shared<FaultyBackend>();
+  Metrics metrics{"test", {"first", "second"}};
+  std::atomic<int> failures = 0;
+  std::optional<Engine> engine;
+  std::string session;
+};
+
+TEST_F(EngineTest, ASessionsCallsRunInOrderAndWarmOnesAllocateNothing) {
+  Start();
+  ASSERT_EQ(Submit(TrainingCall(0)).get(), absl::OkStatus());
+  const int warm = backend->allocations;
+  std::vector<std::future<absl::Status>> calls;
+  for (uint64_t step = 1; step <= 200; ++step) calls.push_back(Submit(TrainingCall(step)));
+  for (auto& call : calls) EXPECT_EQ(call.get(), absl::OkStatus());
+  EXPECT_EQ(State().step, 201);
+  EXPECT_EQ(backend->allocations, warm);
+}
+
+TEST_F(EngineTest, AnErrorAfterTheLaunchChangesNoState) {
+  Start();
+  backend->on_finish = [] { return absl::InternalError("a launch was refused"); };
+  EXPECT_TRUE(absl::IsInternal(Submit(TrainingCall(0)).get()));
+  EXPECT_THAT(State().slots, testing::IsEmpty());
+  backend->on_finish = absl::OkStatus;
+  EXPECT_EQ(Submit(TrainingCall(0)).get(), absl::OkStatus());
+  EXPECT_EQ(failures, 0);
+}
+
+TEST_F(EngineTest, AFailedDeviceIsReportedOnceAndTakesNoMoreWork) {
+  Start();
+  backend->on_finish = [] { return absl::UnavailableError("an illegal address"); };
+  EXPECT_TRUE(absl::IsUnavailable(Submit(TrainingCall(0)).get()));
+  backend->on_finish = absl::OkStatus;
+  EXPECT_TRUE(absl::IsUnavailable(Submit(TrainingCall(0)).get()));
+  EXPECT_EQ(failures, 1);
+  EXPECT_EQ(State().step, 0);
+}
+
+TEST_F(EngineTest, AFullQueueRefusesAtOnceAndAnAbandonedCallIsDropped) {
+  limits.max_queued_bytes = 1 << 20;
+  Start();
+  absl::Notification release;
+  backend->on_finish = [&] {
+    release.WaitForNotification();
+    return absl::OkStatus();
+  };
+  auto first = Submit(TrainingCall(0));
+  Call abandoned = TrainingCall(1);
+  abandoned.abandoned = [] { return true; };
+  auto second = Submit(abandoned);
+  Call large = TrainingCall(1);
+  large.bytes = 1 << 20;
+  EXPECT_THAT(Submit(large).get().message(), testing::HasSubstr("--max_queued_bytes"));
+  release.Notify();
+  EXPECT_EQ(first.get(), absl::OkStatus());
+  EXPECT_TRUE(absl::IsCancelled(second.get()));
+  EXPECT_EQ(State().step, 1);
+}
+
+TEST_F(EngineTest, SessionsSpreadOverTheDevices) {
+  Start(2);
+  const std::string other = engine->sessions().Open({}, 0, "").value().id;
+  EXPECT_NE(engine->sessions().Acquire(session).value()->device,
+            engine->sessions().Acquire(other).value()->device);
+}
+
+TEST(MemoryPool, StaysWithinItsLimitByFreeingWhatItCached) {
+  const auto pool =
+      std::make_shared<MemoryPool>(cpu::NewBackend(), MemorySpace::kDevice, 1 << 20, "limit");
+  Block block = pool->Take(768 << 10).value();
+  EXPECT_THAT(pool->Take(512 << 10).status().message(), testing::HasSubstr("--limit"));
+  block = nullptr;
+  EXPECT_EQ(pool->use().cached, 768 << 10);
+  block = pool->Take(512 << 10).value();
+  EXPECT_EQ(pool->use().used + pool->use().cached, 512 << 10);
+}
+
+// In a process of its own, since the error poisons the CUDA context.
+TEST(CudaDeathTest, AStickyErrorIsReportedAsAFailedDevice) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto gpu = cuda::NewBackend(0);
+  if (absl::IsNotFound(gpu.status())) GTEST_SKIP() << gpu.status().message();
+  const auto read_null = [&] {
+    const std::unique_ptr<Stream> stream = gpu.value()->NewStream().value();
+    auto* tally =
+        static_cast<Tally*>(gpu.value()->Allocate(MemorySpace::kDevice, sizeof(Tally)).value());
+    stream->Cast({{{.source = {.rows = 1, .cols = 64}, .target = {.tally = tally}}}});
+    _exit(absl::IsUnavailable(stream->Finish().status()) ? 7 : 0);
+  };
+  EXPECT_EXIT(read_null(), testing::ExitedWithCode(7), "");
+}
+
+}  // namespace
+}  // namespace fp8d

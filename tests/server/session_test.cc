@@ -1,0 +1,94 @@
+#include <gmock/gmock.h>
+
+#include <deque>
+#include <random>
+
+#include "server/session/lease_table.h"
+#include "server/session/scaling_transaction.h"
+
+namespace fp8d {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr Limits kLimits;
+
+// Records one amax and commits the step. Returns the scale that the cast got.
+absl::StatusOr<std::optional<float>> RunStep(ScalingState& state, uint64_t step, float amax) {
+  ScalingTransaction call(state, kLimits, step, /*ends_step=*/true);
+  ABSL_ASSIGN_OR_RETURN(const auto scale, call.Use("x", Format::kE4M3, /*record=*/true));
+  call.Record("x", amax);
+  ABSL_RETURN_IF_ERROR(call.Commit());
+  return scale;
+}
+
+TEST(ScalingState, FollowsAPlainHistoryThroughRetriesAndExports) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): tests must repeat.
+  for (const AmaxAlgorithm algorithm : {AmaxAlgorithm::kMax, AmaxAlgorithm::kMostRecent}) {
+    std::optional<ScalingState> state(Snapshot{.options = {5, 1, algorithm}});
+    std::deque<float> history;
+    for (uint64_t step = 0; step < 2000; ++step) {
+      std::optional<float> expected;
+      if (!history.empty()) {
+        expected =
+            224 / (algorithm == AmaxAlgorithm::kMax ? std::ranges::max(history) : history.back());
+      }
+      const auto amax = static_cast<float>(random() % 8);
+      ASSERT_EQ(RunStep(*state, step, amax).value(), expected) << "step " << step;
+      if (amax > 0) history.push_back(amax);
+      if (history.size() > 5) history.pop_front();
+      if (random() % 4 == 0) state.emplace(state->Export());
+      ASSERT_EQ(RunStep(*state, step, amax).value(), expected) << "the retry of step " << step;
+      ASSERT_TRUE(absl::IsAborted(RunStep(*state, step, amax + 1).status()));
+      ASSERT_THAT(state->FindSlot("x")->history, testing::ElementsAreArray(history));
+    }
+  }
+}
+
+TEST(ScalingState, ATransactionThatIsNotCommittedLeavesNoTrace) {
+  ScalingState state(Snapshot{});
+  {
+    ScalingTransaction call(state, kLimits, 0, true);
+    ASSERT_TRUE(call.Use("x", Format::kE5M2, true).ok());
+    call.Record("x", 3);
+  }
+  EXPECT_EQ(state.slot_count(), 0);
+  EXPECT_EQ(state.step(), 0);
+}
+
+// Users hold checksums of format version 1, so its encoding must never change.
+TEST(Snapshot, TheChecksumIsOfTheDocumentedBytes) {
+  const Snapshot snapshot{.options = {16, 2, AmaxAlgorithm::kMostRecent, 1.0f},
+                          .step = 7,
+                          .last_commit_digest = 9,
+                          .slots = {{"ab", Format::kE5M2, {2.0f}, 0.5f, 4.0f}}};
+  std::string bytes;
+  ASSERT_TRUE(absl::HexStringToBytes(
+      absl::StrCat("01000000", "10000000", "02000000", "01", "0000803f", "0700000000000000",
+                   "09000000", "01000000", "02000000", "6162", "01", "01000000", "00000040",
+                   "0000003f", "00008040"),
+      &bytes));
+  EXPECT_EQ(Checksum(snapshot), static_cast<uint32_t>(absl::ComputeCrc32c(bytes)));
+}
+
+TEST(LeaseTable, ExpiresOnlyWhatIsUnusedAndSaysSoAfterwards) {
+  absl::Duration now;
+  LeaseTable<int> table(2, [&] { return now; });
+  ASSERT_TRUE(table.Add("idle", std::make_shared<int>(), absl::Seconds(10)).ok());
+  const auto busy = table.Add("busy", std::make_shared<int>(), absl::Seconds(10));
+  EXPECT_THAT(table.Add("third", nullptr, {}).status().message(), HasSubstr("--max_sessions"));
+
+  now += absl::Seconds(9);
+  ASSERT_TRUE(table.Renew("idle").ok());
+  now += absl::Seconds(9);
+  EXPECT_EQ(table.Find("idle")->remaining, absl::Seconds(1));
+  now += absl::Seconds(1);
+  EXPECT_THAT(table.Renew("idle").status().message(), HasSubstr("expired"));
+  EXPECT_EQ(table.TakeExpired().size(), 1);
+  EXPECT_THAT(table.Find("idle").status().message(), HasSubstr("expired"));
+  EXPECT_THAT(table.Find("other").status().message(), testing::Not(HasSubstr("expired")));
+  EXPECT_TRUE(table.Find("busy").ok());
+}
+
+}  // namespace
+}  // namespace fp8d
