@@ -1,0 +1,80 @@
+"""A real fp8d on loopback, with a session whose tensors stay in its buffers."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import re
+import subprocess
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import torch
+
+from bench import BIN_DIR
+from fp8d.v1 import buffer_pb2, run_pb2, service_pb2_grpc, session_pb2, tensor_pb2
+
+_CHUNK_BYTES = 2 << 20
+_DTYPES = {torch.float32: tensor_pb2.DATA_TYPE_FP32, torch.bfloat16: tensor_pb2.DATA_TYPE_BF16}
+
+
+class Session:
+    def __init__(self, stub: service_pb2_grpc.Fp8ServiceStub) -> None:
+        self.stub = stub
+        self.id: str = stub.CreateSession(session_pb2.CreateSessionRequest()).session.id
+        self._step = 0
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> tensor_pb2.Tensor:
+        size = math.prod(shape) * dtype.itemsize
+        made = self.stub.CreateBuffer(buffer_pb2.CreateBufferRequest(session_id=self.id, size=size))
+        place = tensor_pb2.BufferRange(buffer_id=made.buffer_id)
+        return tensor_pb2.Tensor(dtype=_DTYPES[dtype], shape=shape, buffer=place)
+
+    def upload(self, tensor: torch.Tensor) -> tensor_pb2.Tensor:
+        resident = self.zeros(tensor.shape, tensor.dtype)
+        data = tensor.detach().cpu().flatten().view(torch.uint8).numpy()
+
+        def write(offset: int) -> None:
+            to = tensor_pb2.BufferRange(buffer_id=resident.buffer.buffer_id, offset=offset)
+            chunk = data[offset : offset + _CHUNK_BYTES].tobytes()
+            self.stub.WriteBuffer(
+                buffer_pb2.WriteBufferRequest(session_id=self.id, to=to, data=chunk)
+            )
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(write, range(0, data.size, _CHUNK_BYTES)))
+        return resident
+
+    def head(self, tensor: tensor_pb2.Tensor) -> torch.Tensor:
+        """The first elements of a bf16 tensor."""
+        size = min(_CHUNK_BYTES, 2 * math.prod(tensor.shape))
+        request = buffer_pb2.ReadBufferRequest(session_id=self.id, source=tensor.buffer, size=size)
+        return torch.frombuffer(bytearray(self.stub.ReadBuffer(request).data), dtype=torch.bfloat16)
+
+    def run(self, operations: Sequence[run_pb2.Operation]) -> tuple[run_pb2.Timing, float]:
+        """The server's timing of one call, and the seconds that the client waited for it."""
+        request = run_pb2.RunRequest(
+            session_id=self.id, step=self._step, operations=operations, report_timing=True
+        )
+        start = time.perf_counter()
+        timing = self.stub.Run(request).timing
+        seconds = time.perf_counter() - start
+        self._step += operations[-1].HasField("step")
+        return timing, seconds
+
+
+@contextlib.contextmanager
+def open_session(device: str) -> Iterator[Session]:
+    flags = ["--listen=127.0.0.1:0", "--metrics_listen=", f"--device={device}", "--minloglevel=1"]
+    with subprocess.Popen([BIN_DIR / "fp8d", *flags], stdout=subprocess.PIPE, text=True) as server:
+        try:
+            assert server.stdout is not None
+            ready = re.search(r"listen=(\S+)", server.stdout.readline())
+            if ready is None:
+                raise RuntimeError("fp8d did not start")
+            with grpc.insecure_channel(ready[1], [("grpc.enable_http_proxy", 0)]) as channel:
+                yield Session(service_pb2_grpc.Fp8ServiceStub(channel))
+        finally:
+            server.terminate()

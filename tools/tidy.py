@@ -1,0 +1,44 @@
+"""Runs clang-tidy on the project's C++ and CUDA sources, given a configured build folder."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def cuda_flags() -> list[str]:
+    """nvcc's own command line means nothing to clang, so CUDA files get this one."""
+    toolchain = Path(os.environ["CUDACXX"]).parents[1]
+    toolkit = toolchain / "targets" / "x86_64-linux"
+    return [
+        *("-x", "cuda", "--cuda-host-only", "-std=c++20", "-nocudalib", f"-I{ROOT}"),
+        *(f"--cuda-path={toolkit}", "-Wno-unknown-cuda-version"),
+        *("-isystem", str(toolkit / "include" / "cccl")),
+    ]
+
+
+def tidy(source: Path, build: Path) -> bool:
+    command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(source)]
+    command += ["--", *cuda_flags()] if source.suffix == ".cu" else ["-p", str(build)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    if result.returncode != 0:
+        print(result.stdout or result.stderr, flush=True)
+    return result.returncode == 0
+
+
+def main() -> int:
+    build = Path(sys.argv[1])
+    commands = json.loads((build / "compile_commands.json").read_text())
+    sources = {Path(entry["file"]) for entry in commands if not entry["file"].endswith(".pb.cc")}
+    sources = set(map(Path, sys.argv[2:])) or sources
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        passed = list(pool.map(lambda source: tidy(source, build), sorted(sources)))
+    return 0 if all(passed) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
