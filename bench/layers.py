@@ -102,7 +102,9 @@ def sweep(device: str) -> Table:
         for k, n in shapes:
             row: dict[str, str | float | None] = {"K x N": f"{k} x {n}"}
             for m in (sides[0] // 2, sides[1], sides[-1]):
-                times = _compare(session, Model("linear", m, k, n, device), ["delayed"], ["bf16"], False)
+                times = _compare(
+                    session, Model("linear", m, k, n, device), ["delayed"], ["bf16"], False
+                )
                 row[f"M = {m}"] = times["bf16", "peer"] / times["delayed", "device"]
             table.add(row)
     return table

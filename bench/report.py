@@ -46,7 +46,9 @@ def write_chart(rows: Sequence[Row], title: str, path: Path) -> None:
 
     figure = Figure(figsize=(8, 1.2 + 0.36 * len(rows)), layout="constrained")
     axes = figure.subplots()
-    floors = [time / over for time, over in zip(column("fp8d µs"), column("Over floor"), strict=True)]
+    floors = [
+        time / over for time, over in zip(column("fp8d µs"), column("Over floor"), strict=True)
+    ]
     for offset, label, color, times in (
         (-0.2, "fp8d", "#1b6ca8", column("fp8d µs")),
         (0.2, "torch.compile", "#b8bec6", column("Compiled µs")),

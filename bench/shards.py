@@ -23,7 +23,9 @@ def _host_seconds() -> tuple[float, float]:
     """The engine's host time for one ComputeScales call, and the time that the client sees."""
     with open_session("cuda") as session:
         tensors = [session.zeros(shape, torch.float32) for shape in SHAPES]
-        call = [run_pb2.Operation(compute_scales=quantize_pb2.ComputeScalesRequest(tensors=tensors))]
+        call = [
+            run_pb2.Operation(compute_scales=quantize_pb2.ComputeScalesRequest(tensors=tensors))
+        ]
         runs = [session.run(call) for _ in range(50)]
     return (
         statistics.median(timing.host_seconds for timing, _ in runs),

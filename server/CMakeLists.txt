@@ -13,7 +13,7 @@ target_link_libraries(fp8d_session PUBLIC
 add_library(fp8d_engine STATIC
   engine/cast_plan.cc engine/device.cc engine/engine.cc engine/execute.cc engine/memory_pool.cc
   engine/op_buffer.cc engine/op_quantize.cc engine/op_scaling.cc engine/planner.cc
-  engine/sessions.cc engine/source_plan.cc engine/tensor.cc engine/warm_up.cc engine/work_queue.cc
+  engine/retry.cc engine/sessions.cc engine/source_plan.cc engine/tensor.cc engine/warm_up.cc engine/work_queue.cc
   engine/workspace.cc engine/layers/op_backward.cc engine/layers/op_forward.cc
   engine/layers/op_weights.cc engine/layers/operands.cc engine/layers/program.cc
   engine/layers/recipe.cc)

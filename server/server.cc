@@ -25,7 +25,7 @@ class RunningServer final : public Server {
  public:
   ~RunningServer() override { Stop(absl::ZeroDuration()); }
 
-  absl::Status Start(ServerOptions options) {
+  absl::Status Init(ServerOptions options) {
     options_ = std::move(options);
     if (options_.limits.max_message_bytes > INT_MAX) {
       return Invalid("--max_message_bytes must be under 2GiB, which is protobuf's limit");
@@ -133,7 +133,7 @@ class RunningServer final : public Server {
 
 absl::StatusOr<std::unique_ptr<Server>> Server::Start(ServerOptions options) {
   auto server = std::make_unique<RunningServer>();
-  ABSL_RETURN_IF_ERROR(server->Start(std::move(options)));
+  ABSL_RETURN_IF_ERROR(server->Init(std::move(options)));
   return server;
 }
 

@@ -10,12 +10,13 @@ namespace {
 using namespace tiles;  // NOLINT(google-build-using-namespace)
 
 // A patch of fp32 takes twice the registers.
-template <DType kType, Producer kProducer, bool kLean>
-constexpr int kBlocksPerSm = Values<kType, kProducer>::kSize == 4 ? 2 : (kLean ? 4 : 3);
+constexpr int BlocksPerSm(DType dtype, Producer producer, bool lean) {
+  if (dtype == DType::kFp32 || producer != Producer::kNone) return 2;
+  return lean ? 4 : 3;
+}
 
 template <DType kType, bool kAligned, Producer kProducer, bool kLone>
-__global__ void __launch_bounds__(kBlockThreads,
-                                  (kBlocksPerSm<kType, kProducer, kAligned && kLone>))
+__global__ void __launch_bounds__(kBlockThreads, BlocksPerSm(kType, kProducer, (kAligned && kLone)))
     CastTiles(const __grid_constant__ Batch<CastTask> batch) {
   __shared__ Shared shared;
   uint32_t block;

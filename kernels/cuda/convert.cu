@@ -125,7 +125,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
                  Generate<kTo>([&](int i) { return values[v][i]; }));
     }
   } else {
-    where.StoreWide<kTo>(job.output, values);
+    where.template StoreWide<kTo>(job.output, values);
   }
 }
 

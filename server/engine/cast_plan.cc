@@ -42,7 +42,9 @@ Target TargetPlan::Resolve(bool transpose) const {
 CastPlan::CastPlan(const SourcePlan& source, std::optional<TargetPlan> target, Planner& planner)
     : source_(source) {
   Workspace& workspace = planner.workspace();
-  if (source.stored.has_moments()) moments_ = workspace.Scratch(source.rows * sizeof(Moments));
+  if (source.stored.has_moments() && !source.empty()) {
+    moments_ = workspace.Scratch(source.rows * sizeof(Moments));
+  }
   if (!target) return;
   target_ = *std::move(target);
   const Group group = target_.layout.group;

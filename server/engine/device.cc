@@ -32,7 +32,7 @@ absl::StatusOr<std::vector<std::shared_ptr<Backend>>> OpenBackends(std::string_v
   }
   if (spec == "auto" || spec == "cpu") return Backends{cpu::NewBackend({.threads = cpu_threads})};
 
-  const absl::Status malformed =
+  absl::Status malformed =
       Invalid("--device is ", Quote(spec), ", but must be auto, cpu or cuda:N[,N...]");
   if (spec == "cuda") spec = "cuda:0";
   if (!spec.starts_with("cuda:")) return malformed;

@@ -63,10 +63,10 @@ void Engine::Submit(Call call, Done done) {
         absl::StatusOr<Outcome> outcome = Run(pending->call, pending->session.get(), device, thread,
                                               SecondsSince(pending->since));
         pending->session = nullptr;
-        std::move(pending->done)(std::move(outcome));
+        std::move(pending->done)(outcome);
       }};
   if (absl::Status status = devices_[device]->queue().Push(task); !status.ok()) {
-    std::move(pending->done)(std::move(status));
+    std::move(pending->done)(status);
   }
 }
 

@@ -21,7 +21,7 @@ namespace fp8d {
 // Runs calls on devices and keeps the sessions that they use. Thread-safe.
 class Engine {
  public:
-  using Done = absl::AnyInvocable<void(absl::StatusOr<Outcome>) &&>;
+  using Done = absl::AnyInvocable<void(const absl::StatusOr<Outcome>&) &&>;
   using FailureHandler = std::function<void(const absl::Status&)>;
 
   // `metrics` outlives the engine. `on_failure` is called once, when a device fails for good.

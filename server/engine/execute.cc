@@ -6,6 +6,7 @@
 
 #include "server/clock.h"
 #include "server/engine/planner.h"
+#include "server/engine/retry.h"
 #include "server/errors.h"
 
 namespace fp8d {
@@ -55,7 +56,11 @@ absl::StatusOr<Outcome> Execute(const Call& call, Session* session, const Lane& 
   if (session != nullptr) {
     const bool ends_step =
         !call.operations.empty() && std::holds_alternative<op::Step>(call.operations.back());
-    edits.emplace(*session, limits, call.step, ends_step);
+    edits.emplace(*session, limits, call.step,
+                  ends_step ? std::optional(call.digest) : std::nullopt);
+    // Before the operations, which could otherwise fail for what the step's commit has changed.
+    ABSL_RETURN_IF_ERROR(ends_step ? edits->scaling.CheckStep() : absl::OkStatus());
+    ABSL_RETURN_IF_ERROR(edits->scaling.is_retry() ? CheckRepeatable(call) : absl::OkStatus());
   }
   Workspace workspace(lane.memory, lane.staging);
   Planner planner(lane.backend, limits, workspace, edits ? &*edits : nullptr);

@@ -28,6 +28,8 @@ absl::StatusOr<PlannedOperation> Plan(const op::CreateBuffer& op, Planner& plann
 }
 
 absl::StatusOr<PlannedOperation> Plan(const op::WriteBuffer& op, Planner& planner) {
+  if (!op.to.temporary.empty())
+    return Invalid("a temporary would not outlast this call; name a buffer");
   ABSL_ASSIGN_OR_RETURN(const Place to,
                         planner.Locate(op.to, op.data.size(), 1, Planner::Access::kWrite));
   return PlannedOperation{CopyLater(to, planner.workspace().Input(op.data), op.data.size())};

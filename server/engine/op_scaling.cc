@@ -15,7 +15,9 @@ absl::StatusOr<PlannedOperation> Plan(const op::Observe& op, Planner& planner) {
     if (IsFinite(amax) && amax < 0) {
       return Invalid("slot ", Quote(slot), ": the amax ", amax, " is negative");
     }
-    const Format known = scaling.FormatOf(slot).value_or(Format::kE4M3);
+    // A layer cannot choose another slot, so one that is observed first must suit its gradient.
+    const Format usual = slot.ends_with("/grad_output") ? Format::kE5M2 : Format::kE4M3;
+    const Format known = scaling.FormatOf(slot).value_or(usual);
     ABSL_RETURN_IF_ERROR(scaling.Use(slot, format.value_or(known), /*record=*/true).status());
     if (IsFinite(amax)) {
       scaling.Record(slot, amax);

@@ -309,6 +309,8 @@ struct Call {
   std::string session_id;
   uint64_t step = 0;
   std::vector<Operation> operations;
+  // Tells a retry from another call, if the call ends with a Step.
+  uint32_t digest = 0;
   // The request's size, which it holds until it ends.
   uint64_t bytes = 0;
   // Optional. If it returns true when the call's turn comes, the call is dropped.

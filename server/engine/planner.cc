@@ -82,7 +82,7 @@ absl::StatusOr<Input> Planner::ReadWide(const Tensor& tensor) {
 }
 
 absl::StatusOr<Input> Planner::ReadVector(const Tensor& tensor, int64_t size) {
-  ABSL_ASSIGN_OR_RETURN(const Input input, ReadWide(tensor));
+  ABSL_ASSIGN_OR_RETURN(Input input, ReadWide(tensor));
   if (tensor.shape != Shape{size}) {
     return Invalid("its shape is ", Describe(tensor.shape), ", but must be [", size, "]");
   }

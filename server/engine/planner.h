@@ -35,9 +35,10 @@ struct Output {
 
 // What a call may change in its session.
 struct SessionEdits {
-  SessionEdits(Session& session, const Limits& limits, uint64_t step, bool ends_step)
+  SessionEdits(Session& session, const Limits& limits, uint64_t step,
+               std::optional<uint32_t> commit_request)
       : account(session.account),
-        scaling(session.scaling, limits, step, ends_step),
+        scaling(session.scaling, limits, step, commit_request),
         layers(session.layers),
         handles(session.handles),
         buffers(session.buffers) {}

@@ -31,7 +31,7 @@ struct Place {
 
   template <typename T = void>
   T* get() const {
-    return region == nullptr ? nullptr : static_cast<T*>(static_cast<void*>(region->base + offset));
+    return region == nullptr ? nullptr : reinterpret_cast<T*>(region->base + offset);
   }
 };
 

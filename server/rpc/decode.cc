@@ -319,6 +319,21 @@ absl::StatusOr<std::vector<Operation>> Decoder::Decode(const v1::RunRequest& req
   return operations;
 }
 
+uint32_t DigestOf(const v1::RunRequest& request) {
+  absl::crc32c_t crc{0};
+  if (request.operations().empty() || !request.operations().rbegin()->has_step()) return 0;
+  for (int i = 0; i + 1 < request.operations_size(); ++i) {
+    v1::Operation operation = request.operations(i);  // Tensor bytes are shared, not copied.
+    const auto* kind = operation.GetDescriptor()->FindFieldByNumber(operation.kind_case());
+    google::protobuf::Message* inner = operation.GetReflection()->MutableMessage(&operation, kind);
+    inner->GetReflection()->ClearField(inner,
+                                       inner->GetDescriptor()->FindFieldByName("session_id"));
+    const absl::Cord bytes = operation.SerializeAsCord();
+    for (const std::string_view chunk : bytes.Chunks()) crc = absl::ExtendCrc32c(crc, chunk);
+  }
+  return static_cast<uint32_t>(crc);
+}
+
 absl::StatusOr<ScalingOptions> Decode(const v1::ScalingOptions& options) {
   ScalingOptions plain{.margin = options.margin()};
   if (options.has_history_len()) plain.history_len = options.history_len();

@@ -46,6 +46,10 @@ class Decoder {
   uint64_t tensors_ = 0;
 };
 
+// Call::digest for a Run: of its operations before the final Step, or 0 if there are none. The
+// session's id is left out, so that a retry is still known after an export and an import.
+uint32_t DigestOf(const v1::RunRequest& request);
+
 absl::StatusOr<ScalingOptions> Decode(const v1::ScalingOptions& options);
 absl::StatusOr<Snapshot> Decode(const v1::SessionState& state, const Limits& limits);
 

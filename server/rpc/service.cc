@@ -102,10 +102,11 @@ class Service final : public v1::Fp8Service::CallbackService {
     if constexpr (requires { request.step(); }) call.step = request.step();
     if constexpr (kIsRun) {
       call.operations = *std::move(decoded);
+      call.digest = DigestOf(request);
     } else {
       call.operations.emplace_back(*std::move(decoded));
     }
-    engine_.Submit(std::move(call), [reply, &request, &response](absl::StatusOr<Outcome> outcome) {
+    engine_.Submit(std::move(call), [&, reply](const absl::StatusOr<Outcome>& outcome) {
       if constexpr (kIsRun) {
         if (outcome.ok()) Encode(request, *outcome, response);
       } else if constexpr (!std::is_same_v<typename decltype(decoded)::value_type::Result,

@@ -62,7 +62,7 @@ void ScalingState::Merge(std::string_view name, Format format, float amax) {
   slot.open_amax = amax;
 }
 
-void ScalingState::Commit(uint32_t digest) {
+void ScalingState::Commit(uint64_t digest) {
   ++step_;
   last_commit_digest_ = digest;
   for (Slot* slot : open_) {

@@ -52,11 +52,11 @@ class ScalingState {
 
   void Merge(std::string_view name, Format format, float amax);
   // Takes time in proportion to the slots that saw an amax.
-  void Commit(uint32_t digest);
+  void Commit(uint64_t digest);
 
   const ScalingOptions options_;
   uint64_t step_;
-  uint32_t last_commit_digest_;
+  uint64_t last_commit_digest_;
   absl::node_hash_map<std::string, Slot> slots_;
   std::vector<Slot*> open_;  // Those whose open_amax is above 0.
 };

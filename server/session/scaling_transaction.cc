@@ -7,12 +7,13 @@
 namespace fp8d {
 
 ScalingTransaction::ScalingTransaction(ScalingState& state, const Limits& limits, uint64_t step,
-                                       bool ends_step)
+                                       std::optional<uint32_t> commit_request)
     : state_(state),
       limits_(limits),
       step_(step),
-      ends_step_(ends_step),
-      retry_(ends_step && state.step() > 0 && step == state.step() - 1) {}
+      commit_request_(commit_request),
+      retry_(state.step() > 0 && step == state.step() - 1 &&
+             commit_request == state.last_commit_digest_ >> 32) {}
 
 absl::Status ScalingTransaction::StaleStep(std::string_view detail) const {
   return absl::AbortedError(absl::StrCat("the call is for step ", step_,
@@ -57,18 +58,20 @@ void ScalingTransaction::Record(std::string_view slot, float amax) {
 }
 
 absl::Status ScalingTransaction::Commit() {
-  Digest digest;
-  if (ends_step_) {
+  uint64_t digest = 0;
+  if (commit_request_) {
     ABSL_RETURN_IF_ERROR(CheckStep());
-    for (const auto& [slot, entry] : recorded_) digest.Add(slot, entry.format, entry.amax);
+    Digest amaxes;
+    for (const auto& [slot, entry] : recorded_) amaxes.Add(slot, entry.format, entry.amax);
+    digest = uint64_t{*commit_request_} << 32 | amaxes.value();
   }
   if (retry_) {
-    return digest.value() == state_.last_commit_digest_
+    return digest == state_.last_commit_digest_
                ? absl::OkStatus()
                : StaleStep(", and this is not a retry of the call that committed the last step");
   }
   for (const auto& [slot, entry] : recorded_) state_.Merge(slot, entry.format, entry.amax);
-  if (ends_step_) state_.Commit(digest.value());
+  if (commit_request_) state_.Commit(digest);
   return absl::OkStatus();
 }
 

@@ -17,9 +17,11 @@ namespace fp8d {
 // must not change otherwise while the transaction lives.
 class ScalingTransaction {
  public:
-  // `step` is the number that the call carries. If the call ends with a Step and carries the last
-  // step's number, it is run as a retry: it sees that step's scales and commits nothing.
-  ScalingTransaction(ScalingState& state, const Limits& limits, uint64_t step, bool ends_step);
+  // `step` is the number that the call carries. A call that ends with a Step also has a digest of
+  // its request. If both are those of the call that committed the last step, it is run as a retry:
+  // it sees that step's scales and commits nothing.
+  ScalingTransaction(ScalingState& state, const Limits& limits, uint64_t step,
+                     std::optional<uint32_t> commit_request);
 
   // ABORTED unless the call carries the open step's number or may be a retry.
   absl::Status CheckStep() const;
@@ -33,7 +35,7 @@ class ScalingTransaction {
 
   void Record(std::string_view slot, float amax);
 
-  // Fails only for a call that looked like a retry and recorded other amaxes than the original.
+  // Fails only for a retry that recorded other amaxes than its original: its buffers have changed.
   absl::Status Commit();
 
   const ScalingOptions& options() const { return state_.options(); }
@@ -51,7 +53,7 @@ class ScalingTransaction {
   ScalingState& state_;
   const Limits& limits_;
   const uint64_t step_;
-  const bool ends_step_;
+  const std::optional<uint32_t> commit_request_;
   const bool retry_;
   absl::btree_map<std::string, Entry> recorded_;  // Ordered, for the digest.
   size_t new_slots_ = 0;

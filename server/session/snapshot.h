@@ -41,7 +41,7 @@ struct Snapshot {
   std::optional<uint32_t> checksum;
   ScalingOptions options;
   uint64_t step = 0;
-  uint32_t last_commit_digest = 0;
+  uint64_t last_commit_digest = 0;
   std::vector<SlotSnapshot> slots;
 };
 

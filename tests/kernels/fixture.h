@@ -41,7 +41,7 @@ class KernelTest : public testing::TestWithParam<const char*> {
     std::ranges::copy(bytes, all.data() + skew);
     stream().Copy(memory, all.data(), all.size());
     Finish();
-    return static_cast<T*>(static_cast<void*>(memory + skew));
+    return reinterpret_cast<T*>(memory + skew);
   }
   template <typename T>
   T* Poisoned(size_t count, size_t skew = 0) {
@@ -121,10 +121,12 @@ class KernelTest : public testing::TestWithParam<const char*> {
   std::mt19937_64 random_{8};  // NOLINT(bugprone-random-generator-seed): tests must repeat.
 };
 
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument names a class.
 #define FP8D_KERNEL_SUITE(NAME)                                                       \
   class NAME : public KernelTest {};                                                  \
   INSTANTIATE_TEST_SUITE_P(Backend, NAME, testing::Values("cpu", "portable", "cuda"), \
                            [](const auto& info) { return std::string(info.param); })
+// NOLINTEND(bugprone-macro-parentheses)
 
 }  // namespace fp8d
 

@@ -128,3 +128,26 @@ def test_a_resumed_run_equals_an_unbroken_one(session, start_server, device):
             train(resumed, resumed.linear("fc", *weights), range(10, 13)), unbroken
         )
         assert resumed.state_dict() == session.state_dict()
+
+
+def test_a_clipped_weight_is_cast_again_once_its_history_has_caught_up(session):
+    x, weight = normal((8, 32), seed=1), normal((16, 32))
+    fc = session.linear("fc", weight)
+
+    def error():
+        exact = x @ (4 * weight).T
+        return np.linalg.norm(fc.forward(x) - exact) / np.linalg.norm(exact)
+
+    fc.forward(x)
+    session.step()
+    fc.set_weights(4 * weight)
+    assert error() > 0.2
+    session.step()
+    assert error() < 0.06
+
+
+def test_a_gradients_slot_may_be_observed_before_its_first_cast(session):
+    fc = session.linear("fc", normal((16, 32)))
+    session.observe({"fc/grad_output": 100.0})
+    fc.backward(fc.forward(normal((8, 32))))
+    assert session.slot("fc/grad_output").format == "e5m2"

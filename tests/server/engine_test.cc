@@ -78,7 +78,7 @@ class EngineTest : public testing::Test {
     std::promise<absl::Status> done;
     std::future<absl::Status> status = done.get_future();
     engine->Submit(std::move(call),
-                   [done = std::move(done)](absl::StatusOr<Outcome> outcome) mutable {
+                   [done = std::move(done)](const absl::StatusOr<Outcome>& outcome) mutable {
                      done.set_value(outcome.status());
                    });
     return status;

@@ -15,7 +15,7 @@ constexpr Limits kLimits;
 
 // Records one amax and commits the step. Returns the scale that the cast got.
 absl::StatusOr<std::optional<float>> RunStep(ScalingState& state, uint64_t step, float amax) {
-  ScalingTransaction call(state, kLimits, step, /*ends_step=*/true);
+  ScalingTransaction call(state, kLimits, step, /*commit_request=*/1);
   ABSL_ASSIGN_OR_RETURN(const auto scale, call.Use("x", Format::kE4M3, /*record=*/true));
   call.Record("x", amax);
   ABSL_RETURN_IF_ERROR(call.Commit());
@@ -48,7 +48,7 @@ TEST(ScalingState, FollowsAPlainHistoryThroughRetriesAndExports) {
 TEST(ScalingState, ATransactionThatIsNotCommittedLeavesNoTrace) {
   ScalingState state(Snapshot{});
   {
-    ScalingTransaction call(state, kLimits, 0, true);
+    ScalingTransaction call(state, kLimits, 0, 1);
     ASSERT_TRUE(call.Use("x", Format::kE5M2, true).ok());
     call.Record("x", 3);
   }
@@ -65,7 +65,7 @@ TEST(Snapshot, TheChecksumIsOfTheDocumentedBytes) {
   std::string bytes;
   ASSERT_TRUE(absl::HexStringToBytes(
       absl::StrCat("01000000", "10000000", "02000000", "01", "0000803f", "0700000000000000",
-                   "09000000", "01000000", "02000000", "6162", "01", "01000000", "00000040",
+                   "0900000000000000", "01000000", "02000000", "6162", "01", "01000000", "00000040",
                    "0000003f", "00008040"),
       &bytes));
   EXPECT_EQ(Checksum(snapshot), static_cast<uint32_t>(absl::ComputeCrc32c(bytes)));

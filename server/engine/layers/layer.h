@@ -37,6 +37,7 @@ struct CastWeight {
   // known before.
   float scale = 0;
   float amax = 0;
+  bool clipped = false;
 };
 
 // dW and db in fp32, as SumsLayout places them.

@@ -146,6 +146,7 @@ class BackwardPlanner {
     }
     const FusedProducer& through = *op_.through;
     const std::string label = "through: handle " + Quote(through.handle);
+    if (through.handle == op_.handle) return Invalid("through names this call's own handle");
     ABSL_ASSIGN_OR_RETURN(const auto next, UseUp(through.handle), In(_, label));
     if (next->layer) {
       return Invalid(label, " still has its layer; run its Backward with defer_producer first");

@@ -125,11 +125,13 @@ class ForwardPlanner {
     return absl::OkStatus();
   }
 
-  // Copies are made once a version and keep their scale. Those that an evaluation made serve only
-  // evaluations, so that it leaves no trace in training.
+  // Copies are made once a version and keep their scale, with two exceptions. Those of an
+  // evaluation serve only evaluations, so that it leaves no trace in training. Those that clipped
+  // are made again once the history has caught up, or a frozen weight would stay wrong for good.
   absl::StatusOr<Operands> PlanWeight(const Layer& layer, OperandRequest request) {
     TargetPlan& scaling = request.scaling;
-    const bool usable = layer.cast != nullptr && (layer.cast->recorded || !op_.record);
+    const bool usable = layer.cast != nullptr && (layer.cast->recorded || !op_.record) &&
+                        (!layer.cast->clipped || scaling.tensor_scale >= layer.cast->scale);
     if (usable && (!keep_ || layer.cast->operands.transposed.matrix.place)) {
       if (!scaling.slot.empty()) {
         program_.Afterwards([&planner = planner_, slot = scaling.slot, cast = layer.cast] {
@@ -147,7 +149,9 @@ class ForwardPlanner {
     if (*layer.info.options.delayed_weight) {
       program_.Afterwards(
           [&planner = planner_, scaling, tally = planned.tally, cast = changed.cast] {
-            cast->amax = planner.workspace().Read<Tally>(tally).amax;
+            const auto& found = planner.workspace().Read<Tally>(tally);
+            cast->amax = found.amax;
+            cast->clipped = found.clipped > 0;
             cast->scale = scaling.ScaleGiven(cast->amax).scale;
           });
     }

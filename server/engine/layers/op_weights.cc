@@ -44,6 +44,8 @@ absl::StatusOr<PlannedOperation> Store(Layer layer, const Tensor* weight,
 absl::StatusOr<PlannedOperation> Create(const op::CreateLayer& op, Planner& planner) {
   ABSL_ASSIGN_OR_RETURN(SessionEdits * session, planner.RequireSession("a layer"));
   ABSL_RETURN_IF_ERROR(In(ValidateName(op.name, planner.limits()), "name"));
+  ABSL_RETURN_IF_ERROR(
+      In(ValidateName(op.name + "/grad_output", planner.limits()), "its longest slot"));
   if (session->layers.Find(op.name) != nullptr) {
     return absl::AlreadyExistsError("it exists already; set its weights, or delete it first");
   }
