@@ -2,18 +2,12 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <iterator>
 #include <limits>
 #include <utility>
 
 namespace fp8d::cuda {
 namespace {
-
-int Knob(const char* name, int fallback) {
-  const char* value = getenv(name);
-  return value != nullptr ? atoi(value) : fallback;
-}
 
 // The block of the rows kernel where a warp, or less, takes a row or a chunk of one.
 constexpr int kNarrowBlock = 128;
@@ -22,9 +16,9 @@ constexpr uint32_t kStripAcross = 2;
 // How far measuring runs ahead of what casting needs, in tiles: about those on the GPU at once.
 constexpr uint32_t kLagSlack = 256;
 // Up to this size, a lone tensor's time is one thread's time, so each thread takes a single vector.
-#define kSmallElements (int64_t{Knob("K_SMALL", 1024)} << 10)
+constexpr int64_t kSmallElements = 1 << 20;
 // What a first pass over a whole tensor leaves in the L2 for the second.
-#define kKeptBytes (int64_t{Knob("K_KEEP", 16)} << 20)
+constexpr int64_t kKeptBytes = 16 << 20;
 
 template <typename Task>
 void Add(std::vector<Launch<Task>>& launches, const Task& task, Functions functions, Kernel label,

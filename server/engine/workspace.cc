@@ -8,8 +8,10 @@
 namespace fp8d {
 namespace {
 
-// Results up to this size are copied, so that they do not hold on to a large block.
-constexpr size_t kSmallResult = 4096;
+// A result is copied if it is this small, or if all of the call's are, so that its block does not
+// stay out of the pool until gRPC has sent the response.
+constexpr size_t kSmallResult = 4 << 10;
+constexpr size_t kSmallResponse = 256 << 10;
 
 size_t AlignUp(size_t bytes, size_t alignment) {
   return (bytes + alignment - 1) / alignment * alignment;
@@ -101,7 +103,7 @@ absl::Cord Workspace::Take(Place output, size_t bytes) const {
   if (bytes == 0) return {};
   const std::string_view view(
       reinterpret_cast<const char*>(host_results_) + accumulators_.size + output.offset, bytes);
-  if (bytes <= kSmallResult) return absl::Cord(view);
+  if (bytes <= kSmallResult || output_bytes_ <= kSmallResponse) return absl::Cord(view);
   return absl::MakeCordFromExternal(view, [block = host_result_block_] {});
 }
 
