@@ -70,7 +70,7 @@ uint32_t KeepFrom(const Source& source, uint32_t blocks) {
 
 class CastPlanner {
  public:
-  explicit CastPlanner(bool lone) : lone_(lone) {}
+  explicit CastPlanner(size_t job_count) : job_count_(job_count) {}
 
   void Plan(const CastJob& job) {
     const Source& source = job.source;
@@ -125,11 +125,13 @@ class CastPlanner {
       task.measure = true;
       task.keep_from = KeepFrom(task.job.source, task.blocks);
       Add(before_, task, measure, Kernel::kAmax, threads, sharing);
+      before_.front().tasks.reserve(job_count_);  // Most batches are all of one kind.
       if (!target.has_payload()) return;
     }
     task.measure = false;
     task.second_pass = two_passes;
     Add(casts_, task, cast, KernelOf(task.job), threads, target ? sharing : Sharing::kAlone);
+    casts_.front().tasks.reserve(job_count_);
   }
 
   void PlanFlat(CastTask task) {
@@ -145,7 +147,8 @@ class CastPlanner {
   void PlanRows(CastTask task, bool whole_rows) {
     const Source& source = task.job.source;
     const Variant variant = VariantOf(task.job);
-    const bool small = lone_ && variant.aligned && source.rows * source.cols <= kSmallElements &&
+    const bool small = job_count_ == 1 && variant.aligned &&
+                       source.rows * source.cols <= kSmallElements &&
                        source.cols <= kMaxThreads * kVec;
     const Functions kernel = small ? SmallRowsKernel(variant) : RowsKernel(variant);
     const int64_t needed = CeilDiv(source.cols, small ? kVec : kThreadElements);
@@ -188,7 +191,7 @@ class CastPlanner {
         kBlockThreads, training ? Sharing::kAlone : Sharing::kFixedBlock);
   }
 
-  const bool lone_;
+  const size_t job_count_;
   std::vector<Launch<CastTask>> before_;
   std::vector<Launch<CastTask>> casts_;
   std::vector<Launch<CastTask>> after_;
@@ -202,7 +205,7 @@ size_t CastScratchBytes(int64_t rows, int64_t cols, Group group) {
 }
 
 std::vector<Launch<CastTask>> PlanLaunches(std::span<const CastJob> jobs) {
-  CastPlanner planner(jobs.size() == 1);
+  CastPlanner planner(jobs.size());
   for (const CastJob& job : jobs) planner.Plan(job);
   return std::move(planner).Finish();
 }

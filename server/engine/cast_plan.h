@@ -1,5 +1,4 @@
-// A CastJob before its memory has addresses. Quantize, ComputeScales and the layers
-// all build their casts this way.
+// A CastJob before its memory has addresses. Quantize and the layers build their casts this way.
 
 #ifndef FP8D_SERVER_ENGINE_CAST_PLAN_H_
 #define FP8D_SERVER_ENGINE_CAST_PLAN_H_

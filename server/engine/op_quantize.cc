@@ -215,24 +215,41 @@ absl::StatusOr<PlannedOperation> Plan(const op::Quantize& op, Planner& planner) 
 }
 
 absl::StatusOr<PlannedOperation> Plan(const op::ComputeScales& op, Planner& planner) {
-  const auto casts = std::make_shared<std::vector<CastPlan>>();
-  casts->reserve(op.tensors.size());
+  // A model has hundreds of weights, so these stay far smaller than a CastPlan.
+  struct Measured {
+    Input input;
+    Place tally;
+    Place scratch;
+  };
+  Workspace& workspace = planner.workspace();
+  const auto tensors = std::make_shared<std::vector<Measured>>();
+  tensors->reserve(op.tensors.size());
   for (const Tensor& tensor : op.tensors) {
-    ABSL_ASSIGN_OR_RETURN(const Input input, planner.ReadWide(tensor),
-                          In(_, TensorLabel("", casts->size())));
-    casts->emplace_back(SourcePlan::Of(input), TargetPlan{.rule = {op.format, op.pow2}}, planner);
+    ABSL_ASSIGN_OR_RETURN(Input input, planner.ReadWide(tensor),
+                          In(_, TensorLabel("", tensors->size())));
+    const size_t scratch = planner.backend().ScratchBytes(input.rows, input.cols, kTensorGroup);
+    tensors->emplace_back(std::move(input), workspace.Accumulator<Tally>(),
+                          workspace.Zeroed(scratch));
   }
-  const auto launch = [casts](Stream& stream) {
+  const auto launch = [tensors](Stream& stream) {
     std::vector<CastJob> jobs;
-    jobs.reserve(casts->size());
-    for (const CastPlan& cast : *casts) cast.AddTo(jobs);
+    jobs.reserve(tensors->size());
+    for (const auto& [input, tally, scratch] : *tensors) {
+      if (input.size() == 0) continue;
+      CastJob& job = jobs.emplace_back();
+      job.source = SourcePlan::Of(input).Resolve();
+      job.target.tally = tally.get<Tally>();
+      job.target.scratch = scratch.get();
+    }
     stream.Cast(jobs);
   };
-  const auto collect = [casts, &planner] {
+  const auto collect = [tensors, &op, &planner] {
+    const TargetPlan scaling{.rule = {op.format, op.pow2}};
     op::ComputeScales::Result result;
-    for (const CastPlan& cast : *casts) {
-      const Tally tally = cast.Finish(planner);
-      result.scales.push_back(cast.target().ScaleGiven(tally.amax));
+    for (const Measured& tensor : *tensors) {
+      const auto& tally = planner.workspace().Read<Tally>(tensor.tally);
+      planner.Count({.nonfinite = tally.nonfinite});
+      result.scales.push_back(scaling.ScaleGiven(tally.amax));
       result.nonfinite.push_back(tally.nonfinite);
     }
     return result;
