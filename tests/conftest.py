@@ -6,6 +6,7 @@ import functools
 import os
 import re
 import select
+import signal
 import subprocess
 import tempfile
 import urllib.request
@@ -26,12 +27,19 @@ STOP_SECONDS = 30
 
 
 class Server:
-    """A server process, with a client and a plain stub connected to it."""
+    """A server process, with a client and a plain stub connected to it over TCP.
+
+    Unless `listen` is given, it is also at `unix_address`.
+    """
 
     def __init__(self, device, bin_dir=BIN_DIR, env=None, **flags):
-        flags = {"listen": "127.0.0.1:0", "metrics_listen": "127.0.0.1:0", "device": device} | flags
-        command = [bin_dir / "fp8d", *(f"--{name}={value}" for name, value in flags.items())]
         with contextlib.ExitStack() as stack:
+            # pytest's own directories are too deep for a socket's name.
+            self.socket_path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "fp8d"
+            self.unix_address = f"unix:{self.socket_path}"
+            listen = f"127.0.0.1:0,{self.unix_address}"
+            flags = {"listen": listen, "metrics_listen": "127.0.0.1:0", "device": device} | flags
+            command = [bin_dir / "fp8d", *(f"--{name}={value}" for name, value in flags.items())]
             self._log = stack.enter_context(tempfile.TemporaryFile())
             self.process = stack.enter_context(
                 subprocess.Popen(
@@ -45,6 +53,19 @@ class Server:
             self.stub = service_pb2_grpc.Fp8ServiceStub(self.channel)
             self.client = stack.enter_context(fp8d.connect(self.address, timeout=120))
             self.stop = stack.pop_all().close
+
+    def connect(self, **options):
+        """Another client, on the Unix socket."""
+        return fp8d.connect(self.unix_address, **{"timeout": 120} | options)
+
+    @contextlib.contextmanager
+    def paused(self):
+        self.process.send_signal(signal.SIGSTOP)
+        try:
+            os.waitpid(self.process.pid, os.WUNTRACED)
+            yield
+        finally:
+            self.process.send_signal(signal.SIGCONT)
 
     def log(self):
         return os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace")

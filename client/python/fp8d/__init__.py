@@ -9,6 +9,7 @@ from fp8d._block import Block, BlockGradients
 from fp8d._client import Client, connect
 from fp8d._errors import (
     AlreadyExistsError,
+    BusyError,
     ClosedError,
     DeadlineExceededError,
     Error,
@@ -18,12 +19,16 @@ from fp8d._errors import (
     SessionExpiredError,
     StaleHandleError,
     StaleStepError,
+    TransportError,
+    TransportWarning,
     UnavailableError,
 )
 from fp8d._info import Device, LayerInfo, Limits, ServerInfo, SessionInfo, Slot
 from fp8d._linear import Linear
 from fp8d._producers import BLOCK_INPUT, LayerNorm, RMSNorm, SwiGLU
 from fp8d._results import Gradients, Parameters, Quantized, Statistics, TensorScale
+from fp8d._routes import TransportChoice
+from fp8d._scope import deadline
 from fp8d._session import Session
 
 __all__ = [
@@ -31,6 +36,7 @@ __all__ = [
     "AlreadyExistsError",
     "Block",
     "BlockGradients",
+    "BusyError",
     "Client",
     "ClosedError",
     "DeadlineExceededError",
@@ -57,6 +63,10 @@ __all__ = [
     "Statistics",
     "SwiGLU",
     "TensorScale",
+    "TransportChoice",
+    "TransportError",
+    "TransportWarning",
     "UnavailableError",
     "connect",
+    "deadline",
 ]

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
+from typing import Any
 
 import numpy as np
 
 from fp8d._batch import label_of
+from fp8d._carrier import ITEM_OVERHEAD, Carrier, inline_bytes
 from fp8d._decode import mx_scales
 from fp8d._enums import FORMATS, GRANULARITIES, LAYOUTS
 from fp8d._errors import InvalidArgumentError
@@ -16,8 +19,7 @@ from fp8d._frameworks import Framework, load
 from fp8d._groups import table_shape
 from fp8d._producers import Producer
 from fp8d._results import Quantized, Statistics
-from fp8d._tensors import FP32, PAYLOADS, HostTensor, Shape, fold
-from fp8d._transport import INLINE, ITEM_OVERHEAD, Carrier, inline_bytes
+from fp8d._tensors import FP32, HostTensor, Shape, Tensor, fold
 from fp8d.v1 import quantize_pb2
 
 _MIN_SCALE, _MAX_SCALE = 2.0**-126, 2.0**126
@@ -41,10 +43,14 @@ class Settings:
         self.record, self.statistics = record, statistics
 
 
+# A result's fields, and for granularity "tensor" its scale, scale_inv and amax.
+CastResult = tuple[dict[str, Any], tuple[float, ...]]
+
+
 @dataclass(slots=True)
 class Cast:
     name: str
-    source: HostTensor
+    source: Tensor
     framework: Framework
     settings: Settings
     producer: Producer | None
@@ -62,23 +68,24 @@ class Cast:
         return table_shape(self.shape, self.settings.granularity)
 
     @property
-    def _table_bytes(self) -> int:
+    def _table_sizes(self) -> tuple[int, ...]:
         """A group's amax, and then its scale and scale_inv or its E8M0 byte."""
-        return math.prod(self.groups) * (5 if self.settings.granularity == "mx" else 12)
+        count = math.prod(self.groups)
+        return (4 * count, count) if self.settings.granularity == "mx" else (4 * count,) * 3
 
     @property
     def _has_residual(self) -> bool:
         return self.producer is not None and "residual" in self.producer.per_element
 
     def sizes(self) -> tuple[int, int]:
-        settings, groups = self.settings, math.prod(self.groups)
-        up = self.source.array.nbytes + (4 * groups if self.scale else 0)
+        settings = self.settings
+        up = self.source.nbytes + (self.scale.nbytes if self.scale else 0)
         down = math.prod(self.shape) * (settings.row_major + settings.transposed)
-        down += self._table_bytes
+        down += sum(self._table_sizes)
         if self.producer:
-            up += sum(tensor.array.nbytes for tensor in self.producer.operands.values())
+            up += sum(tensor.nbytes for tensor in self.producer.operands.values())
         if self._has_residual:
-            down += self.source.array.nbytes
+            down += self.source.nbytes
         names = len(self.name.encode()) + len((self.slot or "").encode())
         fixed = ITEM_OVERHEAD + names + 6 * inline_bytes(FP32, (0, *self.source.shape))
         return fixed + up, fixed + down
@@ -91,50 +98,60 @@ class Cast:
         if self.slot is not None:
             item.delayed.slot, item.delayed.read_only = self.slot, not self.settings.record
         if self.scale:
-            INLINE.put(self.scale.row_major(), item.scale)
+            carrier.put_inline(self.scale.row_major(), item.scale)
         if self.producer:
             self.producer.write(item, carrier)
-        if self._has_residual:
-            carrier.reserve(self.source.dtype, self.source.shape, item.norm.residual_sum_to)
-        payload = PAYLOADS[self.settings.format]
+            if self._has_residual:
+                carrier.reserve(item.norm.residual_sum_to, self.framework, self.source.nbytes)
+        elements = math.prod(self.shape)
         if self.settings.row_major:
-            carrier.reserve(payload, self.shape, item.data_to)
+            carrier.reserve(item.data_to, self.framework, elements)
         if self.settings.transposed:
-            carrier.reserve(payload, self.shape, item.transposed_to)
+            carrier.reserve(item.transposed_to, self.framework, elements)
         if self.settings.granularity != "tensor":
-            carrier.reserve_bytes(self._table_bytes, item.scales_to)
+            carrier.reserve(item.scales_to, self.framework, *self._table_sizes)
 
     def read(
         self, response: quantize_pb2.QuantizeResponse, index: int, carrier: Carrier
-    ) -> Quantized:
-        result = response.tensors[index]
-        tensors = {
-            field: carrier.take(getattr(result, field))
-            for field in ("data", "transposed", "residual_sum")
-            if result.HasField(field)
+    ) -> CastResult:
+        result, settings, export = response.tensors[index], self.settings, self.framework.export
+        fields: dict[str, Any] = {
+            "format": settings.format,
+            "granularity": settings.granularity,
+            "shape": self.shape,
+            "nonfinite": result.nonfinite,
+            "clipped": result.clipped,
         }
-        if result.HasField("tensor_scale"):
-            for field in ("scale", "scale_inv", "amax"):
-                value = getattr(result.tensor_scale, field)
-                tensors[field] = HostTensor(FP32, np.array(value, np.float32))
-        else:
-            for descriptor, table in result.group_scales.ListFields():
-                tensors[descriptor.name] = carrier.take(table)
-        if "e8m0" in tensors:
-            tensors["scale"], tensors["scale_inv"] = mx_scales(tensors["e8m0"])
-        statistics = None
-        if self.settings.statistics:
+        if settings.row_major:
+            fields["data"] = export(carrier.take(result.data))
+        if settings.transposed:
+            fields["transposed"] = export(carrier.take(result.transposed))
+        if self._has_residual:
+            fields["residual_sum"] = export(carrier.take(result.residual_sum))
+        if settings.statistics:
             lost = result.statistics
-            statistics = Statistics(lost.flushed_share, lost.clipped_share, lost.sqnr_db)
-        return Quantized(
-            format=self.settings.format,
-            granularity=self.settings.granularity,
-            shape=self.shape,
-            nonfinite=result.nonfinite,
-            clipped=result.clipped,
-            statistics=statistics,
-            **{field: self.framework.export(tensor) for field, tensor in tensors.items()},
-        )
+            fields["statistics"] = Statistics(lost.flushed_share, lost.clipped_share, lost.sqnr_db)
+        if settings.granularity == "tensor":
+            whole = result.tensor_scale
+            return fields, (whole.scale, whole.scale_inv, whole.amax)
+        tables = {f.name: carrier.take(table) for f, table in result.group_scales.ListFields()}
+        if "e8m0" in tables:
+            tables["scale"], tables["scale_inv"] = mx_scales(tables["e8m0"])
+        return fields | {name: export(table) for name, table in tables.items()}, ()
+
+
+def assemble(casts: Sequence[Cast], results: Sequence[CastResult]) -> list[Quantized]:
+    """Makes a batch's 0-d tensors together, since each would cost a copy to its device."""
+    values: dict[Framework, list[float]] = {}
+    for cast, (_, numbers) in zip(casts, results, strict=True):
+        if numbers:
+            values.setdefault(cast.framework, []).extend(numbers)
+    scalars = {framework: iter(framework.scalars(group)) for framework, group in values.items()}
+    for cast, (fields, numbers) in zip(casts, results, strict=True):
+        if numbers:
+            made = scalars[cast.framework]
+            fields.update(scale=next(made), scale_inv=next(made), amax=next(made))
+    return [Quantized(**fields) for fields, _ in results]
 
 
 def load_scale(value: object, cast: Cast) -> HostTensor:
@@ -144,7 +161,10 @@ def load_scale(value: object, cast: Cast) -> HostTensor:
         raise InvalidArgumentError(f"{label}: scale and delayed cannot be combined")
     if granularity == "mx":
         raise InvalidArgumentError(f"{label}: granularity mx cannot take a given scale")
-    table = np.array(value) if isinstance(value, Real) else load(value, f"{label}: scale").widen()
+    if isinstance(value, Real):
+        table = np.array(value)
+    else:
+        table = load(value, f"{label}: scale").host().widen()
     groups = cast.groups
     is_vector = table.ndim <= 1 and 1 in groups and table.size == math.prod(groups)
     if not is_vector and fold(table.shape) != groups:

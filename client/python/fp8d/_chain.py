@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from fp8d._carrier import Item
 from fp8d._errors import InvalidArgumentError
 from fp8d._frameworks import Array, TensorLike, export_all, framework_of, load
 from fp8d._handles import Handles
@@ -14,7 +15,7 @@ from fp8d._operations import BackwardResult, ForwardResult, Run
 from fp8d._plan import Stage, Wanted, plan_backward, plan_forward
 from fp8d._results import Parameters
 from fp8d._tensors import float_type
-from fp8d._transport import Item, Transport
+from fp8d._transport import Transport
 from fp8d.v1 import layer_pb2, run_pb2
 
 if TYPE_CHECKING:
@@ -64,12 +65,14 @@ class Chain(abc.ABC):
             raise InvalidArgumentError(
                 f"{owner}: record=False keeps nothing, so it takes no handle"
             )
-        source, framework = load(x, f"{owner}: input"), framework_of(x, owner)
+        label = f"{owner}: input"
+        framework = framework_of(x, label)
+        source = load(x, label, framework=framework)
         dtype = source.dtype if out_dtype is None else float_type(out_dtype)
         # A type that cannot be returned must fail before the call records an amax.
         framework.native_type(dtype)
         handles = self._handles.on_server(handle) if record else [""] * len(stages)
-        operations = plan_forward(stages, source, dtype, handles)
+        operations = plan_forward(stages, source, dtype, handles, framework)
         results = self._send("forward", self._stub.Forward, layer_pb2.ForwardRequest, operations)
         if record:
             self._handles.add(handle, [operation.kept for operation in operations])
@@ -90,8 +93,11 @@ class Chain(abc.ABC):
         mode = layer_pb2.WEIGHT_GRADIENT_RETURN if grad_weight else layer_pb2.WEIGHT_GRADIENT_SKIP
         if accumulate:
             mode = layer_pb2.WEIGHT_GRADIENT_ACCUMULATE
-        wanted = Wanted(grad_input, mode, None if grad_dtype is None else float_type(grad_dtype))
-        grad, framework = load(dy, f"{owner}: gradient"), framework_of(dy, owner)
+        label = f"{owner}: gradient"
+        framework = framework_of(dy, label)
+        grad = load(dy, label, framework=framework)
+        dtype = None if grad_dtype is None else float_type(grad_dtype)
+        wanted = Wanted(grad_input, mode, dtype, framework)
         operations = plan_backward(self._stages(), self._handles.find(handle), grad, wanted)
         # A type that cannot be returned must fail before the call uses the handle up.
         framework.native_type(operations[-1].kept.input.dtype)
@@ -114,12 +120,12 @@ class Chain(abc.ABC):
         self, kind: str, rpc: Any, message: Any, operations: Sequence[Item[Any, Any, _Result]]
     ) -> list[_Result]:
         """One operation goes as the call of its kind, and several as one Run."""
-        session_id, step = self._session.id, self._session.step_number
+        step = self._session.step_number
         if len(operations) == 1:
-            results = self._transport.send(rpc, partial(message, step=step), session_id, operations)
+            results = self._transport.send(rpc, partial(message, step=step), operations)
         else:
             new_request, run = partial(run_pb2.RunRequest, step=step), Run(kind, operations)
-            [results] = self._transport.send(self._stub.Run, new_request, session_id, [run])
+            [results] = self._transport.send(self._stub.Run, new_request, [run])
         self.nonfinite = sum(result.nonfinite for result in results)
         self.clipped = sum(result.clipped for result in results)
         return results

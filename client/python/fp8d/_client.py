@@ -11,22 +11,53 @@ from fp8d import _state
 from fp8d._connection import Connection
 from fp8d._errors import InvalidArgumentError
 from fp8d._info import ServerInfo, SessionInfo, server_info, session_info
+from fp8d._network import Network
 from fp8d._quantizer import Quantizer
+from fp8d._routes import NAMES, Policy
 from fp8d._session import Session
 from fp8d._transport import Transport
 from fp8d.v1 import service_pb2, session_pb2
 
 
 def connect(
-    address: str = "127.0.0.1:50051", *, wait: float = 0.0, timeout: float | None = None
+    address: str = "127.0.0.1:50051",
+    *,
+    wait: float = 0.0,
+    timeout: float | None = None,
+    transport: str = "auto",
+    connections: int = 4,
+    calls_in_flight: int = 2,
+    chunk_bytes: int = 2 << 20,
 ) -> Client:
     """Connects to the server at "HOST:PORT" or "unix:PATH", or raises UnavailableError.
 
     Args:
         wait: Keeps trying for this many seconds, for a server that is still starting.
-        timeout: The deadline of each call to the server, in seconds.
+        timeout: The seconds that each call may take, with all of its chunks and retries.
+        transport: "auto" takes the best that works for each tensor. "network", "shared_memory"
+            and "cuda_ipc" insist on that one, and raise TransportError where it cannot be used.
+        connections: The connections that large tensors are striped over, opened when needed.
+        calls_in_flight: The chunks that are under way on each of them.
+        chunk_bytes: The size of a chunk.
     """
-    return Client(Transport(Connection(address, wait, timeout)))
+    if transport not in NAMES:
+        known = ", ".join(map(repr, NAMES))
+        raise InvalidArgumentError(f"unknown transport {transport!r}; use one of {known}")
+    striping = {
+        "connections": connections,
+        "calls_in_flight": calls_in_flight,
+        "chunk_bytes": chunk_bytes,
+    }
+    for name, value in striping.items():
+        if not isinstance(value, int) or value < 1:
+            raise InvalidArgumentError(f"{name} must be an integer of 1 or more, got {value!r}")
+    connection = Connection(address, wait, timeout)
+    try:
+        policy = Policy(connection, transport)
+    except BaseException:
+        connection.close()
+        raise
+    return Client(Transport(Network(connection, **striping), policy, None))
 
 
 class Client(Quantizer):
@@ -102,7 +133,7 @@ class Client(Quantizer):
         with self._sessions_lock:
             for session in self._sessions:
                 session.detach()
-        self._connection.close()
+        self._transport.close()
 
     def __enter__(self) -> Client:
         return self

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fp8d._tensors import E4M3, E5M2, FP32, HostTensor
+from fp8d._tensors import E4M3, E5M2, HostTensor, Tensor
 
 
 def _e4m3_values() -> NDArray[np.float32]:
@@ -22,6 +22,9 @@ def _e5m2_values() -> NDArray[np.float32]:
 
 
 _VALUES = {E4M3: _e4m3_values(), E5M2: _e5m2_values()}
+with np.errstate(over="ignore"):
+    _MX_SCALES = np.ldexp(np.float32(1), 127 - np.arange(256, dtype=np.int32))
+    _MX_INVERSES = np.ldexp(np.float32(1), np.arange(256, dtype=np.int32) - 127)
 
 
 def decode(payload: HostTensor) -> NDArray[np.float32]:
@@ -29,7 +32,6 @@ def decode(payload: HostTensor) -> NDArray[np.float32]:
     return np.ascontiguousarray(_VALUES[payload.dtype][payload.array])
 
 
-def mx_scales(e8m0: HostTensor) -> tuple[HostTensor, HostTensor]:
+def mx_scales(e8m0: Tensor) -> tuple[Tensor, Tensor]:
     """The scale 2^(127 - b) and its inverse; FP32 holds both exactly."""
-    one, exponent = np.float32(1), e8m0.array.astype(np.int32) - 127
-    return HostTensor(FP32, np.ldexp(one, -exponent)), HostTensor(FP32, np.ldexp(one, exponent))
+    return e8m0.look_up(_MX_SCALES), e8m0.look_up(_MX_INVERSES)

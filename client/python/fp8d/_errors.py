@@ -37,17 +37,39 @@ class ResourceExhaustedError(Error):
     """One of the server's limits was reached; the message names its flag."""
 
 
+class BusyError(ResourceExhaustedError):
+    """The server stayed overloaded for as long as the client retried. Nothing was changed."""
+
+
+class TransportError(Error):
+    """The transport that `connect` insisted on cannot be used; the message has the cause."""
+
+
+class TransportWarning(RuntimeWarning):
+    """Tensors take a slower transport than the best, for the cause in the message."""
+
+
 class UnavailableError(Error):
     """The server cannot be reached, is stopping, or has lost its device."""
 
 
 class DeadlineExceededError(Error):
-    """The call took longer than the client's timeout."""
+    """The call took longer than its timeout or deadline."""
 
 
 class ClosedError(Error):
     """The client was used after `close`."""
 
+
+# The server's own answers, after which it does nothing more for the call.
+REFUSALS = (
+    InvalidArgumentError,
+    NotFoundError,
+    AlreadyExistsError,
+    StaleStepError,
+    StaleHandleError,
+    ResourceExhaustedError,
+)
 
 _BY_CODE: dict[grpc.StatusCode, type[Error]] = {
     grpc.StatusCode.INVALID_ARGUMENT: InvalidArgumentError,
@@ -66,6 +88,8 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> Error:
     trailers: Sequence[object] = error.trailing_metadata() or ()
     if ("fp8d-reason", "SESSION_EXPIRED") in trailers:
         return SessionExpiredError(message)
+    if ("fp8d-reason", "BUSY") in trailers:
+        return BusyError(message)
     if code not in _BY_CODE:
         return Error(f"{code.name}: {message}")
     if code is grpc.StatusCode.UNAVAILABLE:
@@ -73,6 +97,5 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> Error:
     return _BY_CODE[code](message)
 
 
-def check_limit(what: str, value: int, limit: int, flag: str) -> None:
-    if value > limit:
-        raise ResourceExhaustedError(f"{what}: {value} is over the limit of {limit} (--{flag})")
+def over_limit(what: str, value: int, limit: int, flag: str) -> Error:
+    return ResourceExhaustedError(f"{what}: {value} is over the limit of {limit} (--{flag})")

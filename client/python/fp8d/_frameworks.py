@@ -1,19 +1,23 @@
-"""Conversions between HostTensor and the caller's NumPy arrays or PyTorch tensors.
+"""Conversions between the client's tensors and the caller's NumPy arrays or PyTorch tensors.
 
 PyTorch and ml_dtypes are optional, so neither is imported until a value calls for it.
 """
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fp8d._errors import InvalidArgumentError
-from fp8d._tensors import BF16, FLOATS, DType, HostTensor
+from fp8d._tensors import BF16, FLOATS, DType, HostTensor, Shape, Tensor, TorchTensor, torch_type
+
+if TYPE_CHECKING:
+    from fp8d._arena import Extent
 
 # A result: numpy.ndarray or torch.Tensor, according to the input.
 Array: TypeAlias = Any
@@ -30,16 +34,31 @@ class TensorLike(Protocol):
 
 
 class Framework(Protocol):
+    """A kind of tensor, on one device."""
+
+    @property
+    def gpu(self) -> int | None:
+        """The index of its CUDA device."""
+
     def type_name(self, value: Any) -> str:
         """The name of `value`'s element type, as in DType.library_name."""
 
-    def view(self, value: Any, dtype: DType) -> NDArray[Any]:
-        """`value` as `dtype.storage`, with no copy if it lies in host memory."""
+    def wrap(self, value: Any, dtype: DType) -> Tensor:
+        """`value` as `dtype`, with no copy."""
+
+    def view(self, extent: Extent, dtype: DType, shape: Shape, skip: int) -> Tensor:
+        """A contiguous tensor in shared memory, `skip` bytes into `extent`."""
+
+    def empty(self, dtype: DType, shape: Shape) -> Array:
+        """An ordinary tensor whose elements are not set."""
+
+    def scalars(self, values: list[float]) -> Sequence[Array]:
+        """A 0-d FP32 tensor for each value."""
 
     def native_type(self, dtype: DType) -> Any:
         """The element type of results of `dtype`; raises if there is none."""
 
-    def export(self, tensor: HostTensor) -> Array:
+    def export(self, tensor: Tensor) -> Array:
         """Hands `tensor`'s memory to the caller."""
 
     def narrow(self, values: NDArray[np.float32], dtype: DType) -> Array:
@@ -47,13 +66,26 @@ class Framework(Protocol):
 
 
 class _NumPy:
+    gpu = None
+
     def type_name(self, value: Any) -> str:
         return str(value.dtype.type.__name__)
 
-    def view(self, value: Any, dtype: DType) -> NDArray[Any]:
+    def wrap(self, value: Any, dtype: DType) -> Tensor:
         array = np.asarray(value)
-        as_given = dtype.storage.newbyteorder(array.dtype.byteorder)
-        return array.view(as_given).astype(dtype.storage, copy=False)
+        if array.dtype != dtype.storage:
+            as_given = dtype.storage.newbyteorder(array.dtype.byteorder)
+            array = array.view(as_given).astype(dtype.storage, copy=False)
+        return HostTensor(dtype, array)
+
+    def view(self, extent: Extent, dtype: DType, shape: Shape, skip: int) -> Tensor:
+        return extent.array(dtype, shape, skip)
+
+    def empty(self, dtype: DType, shape: Shape) -> Array:
+        return np.empty(shape, self.native_type(dtype))
+
+    def scalars(self, values: list[float]) -> Sequence[Array]:
+        return [np.array(value, np.float32) for value in values]
 
     def native_type(self, dtype: DType) -> Any:
         if dtype is not BF16:
@@ -66,8 +98,9 @@ class _NumPy:
             ) from None
         return ml_dtypes.bfloat16
 
-    def export(self, tensor: HostTensor) -> Array:
-        return tensor.array.view(self.native_type(BF16)) if tensor.dtype is BF16 else tensor.array
+    def export(self, tensor: Tensor) -> Array:
+        array = tensor.host().array
+        return array.view(self.native_type(BF16)) if tensor.dtype is BF16 else array
 
     def narrow(self, values: NDArray[np.float32], dtype: DType) -> Array:
         with np.errstate(over="ignore"):
@@ -75,37 +108,74 @@ class _NumPy:
 
 
 class _PyTorch:
-    def __init__(self, torch: Any, device: Any) -> None:
+    def __init__(self, device: Any) -> None:
+        import torch
+
         self._torch = torch
         self._device = device
+        self.gpu: int | None = device.index if device.type == "cuda" else None
 
     def type_name(self, value: Any) -> str:
-        return str(value.dtype).removeprefix("torch.")
+        return _torch_type_name(value.dtype)
 
-    def view(self, value: Any, dtype: DType) -> NDArray[Any]:
-        if dtype.storage.kind != "f":
-            value = value.view(getattr(self._torch, dtype.storage.type.__name__))
-        array: NDArray[Any] = value.numpy(force=True)
-        return array
+    def wrap(self, value: Any, dtype: DType) -> Tensor:
+        # Few of PyTorch's operations take FP8.
+        stored = value.view(self._torch.uint8) if dtype.size == 1 else value
+        return TorchTensor(dtype, stored, self.gpu)
+
+    def view(self, extent: Extent, dtype: DType, shape: Shape, skip: int) -> Tensor:
+        return extent.tensor(dtype, shape, skip)
+
+    def empty(self, dtype: DType, shape: Shape) -> Array:
+        return self._torch.empty(shape, dtype=torch_type(dtype), device=self._device)
+
+    def scalars(self, values: list[float]) -> Sequence[Array]:
+        if self._device.type == "cpu":
+            return [self._torch.from_numpy(scalar) for scalar in NUMPY.scalars(values)]
+        # One copy to the device serves a whole batch.
+        together = self._torch.from_numpy(np.array(values, np.float32)).to(self._device)
+        return together.unbind()
 
     def native_type(self, dtype: DType) -> Any:
-        # PyTorch before 2.7 has no E8M0.
-        return getattr(self._torch, dtype.library_name, self._torch.uint8)
+        return torch_type(dtype)
 
-    def export(self, tensor: HostTensor) -> Array:
+    def export(self, tensor: Tensor) -> Array:
+        if isinstance(tensor, TorchTensor):
+            # It lies in shared memory, which is the host's if the GPU's could not be shared.
+            return tensor.tensor if tensor.gpu is not None else tensor.tensor.to(self._device)
         stored = self._torch.from_numpy(tensor.array).to(self._device)
-        return stored.view(self.native_type(tensor.dtype))
+        return stored.view(torch_type(tensor.dtype))
 
     def narrow(self, values: NDArray[np.float32], dtype: DType) -> Array:
         return self._torch.from_numpy(values).to(self._device, self.native_type(dtype))
 
 
 NUMPY = _NumPy()
+_NUMPY_TYPES = (np.ndarray, np.generic)
+_pytorch_on = functools.cache(_PyTorch)
+
+
+@functools.cache
+def _torch_type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def framework_on(device: Any) -> Framework:
+    """PyTorch on a device, given as PyTorch takes it."""
+    try:
+        import torch
+
+        found = torch.device(device)
+        if found.type == "cuda" and found.index is None:
+            found = torch.device("cuda", torch.cuda.current_device())
+    except (ImportError, AssertionError, RuntimeError, TypeError) as error:
+        raise InvalidArgumentError(f"the device {device!r} cannot be used: {error}") from None
+    return _pytorch_on(found)
 
 
 def framework_of(value: object, label: str) -> Framework:
     """The framework that makes results of `value`'s kind, on its device."""
-    if isinstance(value, np.ndarray | np.generic):
+    if isinstance(value, _NUMPY_TYPES):
         return NUMPY
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(value, torch.Tensor):
@@ -114,19 +184,27 @@ def framework_of(value: object, label: str) -> Framework:
         )
     if value.layout is not torch.strided or value.is_meta or value.is_nested:
         raise InvalidArgumentError(f"{label}: sparse, nested and meta tensors are not supported")
-    return _PyTorch(torch, value.device)
+    return _pytorch_on(value.device)
 
 
-def export_all(framework: Framework, tensors: Sequence[HostTensor | None]) -> list[Array]:
+def export_all(framework: Framework, tensors: Sequence[Tensor | None]) -> list[Array]:
     return [None if tensor is None else framework.export(tensor) for tensor in tensors]
 
 
-def load(value: object, label: str, accepted: Sequence[DType] = FLOATS) -> HostTensor:
-    """Views `value` as one of the `accepted` types; uint8 stands for any of one byte."""
-    framework = framework_of(value, label)
+def load(
+    value: object,
+    label: str,
+    accepted: Sequence[DType] = FLOATS,
+    framework: Framework | None = None,
+) -> Tensor:
+    """Views `value` as one of the `accepted` types; uint8 stands for any of one byte.
+
+    `framework` is `value`'s, for a caller that has found it already.
+    """
+    framework = framework or framework_of(value, label)
     name = framework.type_name(value)
     for dtype in accepted:
-        if name == dtype.library_name or (name == "uint8" and dtype.storage.itemsize == 1):
-            return HostTensor(dtype, framework.view(value, dtype))
+        if name == dtype.library_name or (name == "uint8" and dtype.size == 1):
+            return framework.wrap(value, dtype)
     known = " or ".join(dtype.library_name for dtype in accepted)
     raise InvalidArgumentError(f"{label}: {name} is not supported; convert it to {known}")

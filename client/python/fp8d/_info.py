@@ -22,6 +22,8 @@ class Device:
     description: str
     memory_limit_bytes: int
     memory_used_bytes: int
+    uuid: bytes
+    """A GPU's 16 bytes; empty for the CPU."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class Limits:
     max_session_bytes: int
     max_session_objects: int
     max_queued_bytes: int
+    max_unread_bytes: int
+    max_shared_buffers: int
     max_lease_seconds: float
 
 

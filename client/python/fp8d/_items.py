@@ -5,17 +5,17 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fp8d._batch import label_of
+from fp8d._carrier import ITEM_OVERHEAD, Carrier, inline_bytes
 from fp8d._enums import GRANULARITIES
 from fp8d._errors import InvalidArgumentError
-from fp8d._frameworks import Array, load
+from fp8d._frameworks import Array, Framework, load
 from fp8d._info import LayerInfo
 from fp8d._results import Quantized, TensorScale, load_payload
-from fp8d._tensors import E8M0, FP32, DType, HostTensor, Shape
-from fp8d._transport import ITEM_OVERHEAD, Carrier, inline_bytes
+from fp8d._tensors import E8M0, FP32, DType, Shape, Spec, Tensor
 from fp8d.v1 import layer_pb2, quantize_pb2, session_pb2, tensor_pb2
 
 
-def _request_bytes(name: str, *tensors: HostTensor | None) -> int:
+def _request_bytes(name: str, *tensors: Tensor | None) -> int:
     elements = sum(inline_bytes(tensor.dtype, tensor.shape) for tensor in tensors if tensor)
     return ITEM_OVERHEAD + len(name.encode()) + elements
 
@@ -46,7 +46,7 @@ class Dequantization:
         )
         carrier.put(self._payload, item.data)
         carrier.put(self._scale_inv.row_major(), item.scale_inv)
-        carrier.reserve(self._dtype, self._shape, item.output_to)
+        carrier.reserve(item.output_to, self._framework, Spec(self._dtype, self._shape).nbytes)
 
     def read(
         self, response: quantize_pb2.DequantizeResponse, index: int, carrier: Carrier
@@ -56,7 +56,7 @@ class Dequantization:
 
 @dataclass(slots=True)
 class ScaleQuery:
-    tensor: HostTensor
+    tensor: Tensor
 
     def sizes(self) -> tuple[int, int]:
         return inline_bytes(self.tensor.dtype, self.tensor.shape), ITEM_OVERHEAD
@@ -120,6 +120,7 @@ class _ParameterQuery:
     """Fetches a tensor in the shape of a layer's weight, and one in the shape of its bias."""
 
     layer: LayerInfo
+    framework: Framework
     dtype: DType
 
     @property
@@ -133,26 +134,27 @@ class _ParameterQuery:
 
 
 class WeightsQuery(_ParameterQuery):
-    def __init__(self, layer: LayerInfo) -> None:
+    def __init__(self, layer: LayerInfo, framework: Framework) -> None:
         # Another holder may have changed the weight's type, so there is room for the widest.
-        super().__init__(layer, FP32)
+        super().__init__(layer, framework, FP32)
 
     def write(self, request: layer_pb2.GetWeightsRequest, carrier: Carrier) -> None:
         request.layer = self.layer.name
-        carrier.reserve(self.dtype, self._shape, request.weight_to)
+        carrier.reserve(request.weight_to, self.framework, Spec(self.dtype, self._shape).nbytes)
 
     def read(
         self, response: layer_pb2.GetWeightsResponse, _: int, carrier: Carrier
-    ) -> tuple[layer_pb2.Layer, list[HostTensor | None]]:
+    ) -> tuple[layer_pb2.Layer, list[Tensor | None]]:
         return response.layer, carrier.take_fields(response, "weight", "bias")
 
 
 class GradientsQuery(_ParameterQuery):
     def write(self, request: layer_pb2.FetchGradientsRequest, carrier: Carrier) -> None:
         request.layer, request.dtype = self.layer.name, self.dtype.number
-        carrier.reserve(self.dtype, self._shape, request.grad_weight_to)
+        size = Spec(self.dtype, self._shape).nbytes
+        carrier.reserve(request.grad_weight_to, self.framework, size)
 
     def read(
         self, response: layer_pb2.FetchGradientsResponse, _: int, carrier: Carrier
-    ) -> list[HostTensor | None]:
+    ) -> list[Tensor | None]:
         return carrier.take_fields(response, "grad_weight", "grad_bias")

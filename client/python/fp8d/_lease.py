@@ -4,6 +4,7 @@ import threading
 
 from fp8d._connection import Connection
 from fp8d._errors import ClosedError, Error, NotFoundError
+from fp8d._scope import Scope, expiry_after
 from fp8d.v1 import session_pb2
 
 # Three renewals in a row can fail before the lease runs out.
@@ -18,7 +19,8 @@ def keep_alive(connection: Connection, session: session_pb2.Session, stop: threa
     def renew() -> None:
         while not stop.wait(period):
             try:
-                connection.call(connection.stub.RenewSession, request, timeout=period)
+                with Scope(expiry_after(period), None):
+                    connection.call(connection.stub.RenewSession, request)
             except (NotFoundError, ClosedError):
                 return
             except Error:

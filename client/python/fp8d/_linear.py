@@ -96,13 +96,12 @@ class Linear(Chain):
 
         `like` is as in `weights`.
         """
-        framework, query = self._kind(like), GradientsQuery(self.info, float_type(dtype))
+        framework = self._kind(like)
+        query = GradientsQuery(self.info, framework, float_type(dtype))
         # A type that cannot be returned must fail before the call clears the sums.
         framework.native_type(query.dtype)
         new_request = partial(layer_pb2.FetchGradientsRequest, keep=keep)
-        [sums] = self._transport.send(
-            self._stub.FetchGradients, new_request, self.session_id, [query]
-        )
+        [sums] = self._transport.send(self._stub.FetchGradients, new_request, [query])
         return Parameters(*export_all(framework, sums))
 
     def weights(self, *, like: TensorLike | None = None) -> Parameters:
@@ -111,9 +110,10 @@ class Linear(Chain):
         They are of `like`'s kind and on its device. The default is the weight that this object
         was last given, or NumPy if there was none.
         """
-        framework, query = self._kind(like), WeightsQuery(self.info)
+        framework = self._kind(like)
+        query = WeightsQuery(self.info, framework)
         [(layer, tensors)] = self._transport.send(
-            self._stub.GetWeights, layer_pb2.GetWeightsRequest, self.session_id, [query]
+            self._stub.GetWeights, layer_pb2.GetWeightsRequest, [query]
         )
         self.info = layer_info(layer)
         return Parameters(*export_all(framework, tensors))
@@ -122,7 +122,7 @@ class Linear(Chain):
         """Replaces the weight, the bias or both. A new weight makes the passes in flight stale."""
         new_request = partial(layer_pb2.SetWeightsRequest, layer=self.name)
         [layer] = self._transport.send(
-            self._stub.SetWeights, new_request, self.session_id, [Weights(self.name, weight, bias)]
+            self._stub.SetWeights, new_request, [Weights(self.name, weight, bias)]
         )
         self.info, self._framework = layer_info(layer), self._kind(weight)
 

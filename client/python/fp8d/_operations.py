@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar
 
+from fp8d._carrier import ITEM_OVERHEAD, Carrier, Item, inline_bytes
+from fp8d._frameworks import Framework
 from fp8d._handles import Kept
 from fp8d._producers import Producer
-from fp8d._tensors import FP32, HostTensor, Spec, fold
-from fp8d._transport import ITEM_OVERHEAD, Carrier, Item, inline_bytes
+from fp8d._tensors import FP32, Spec, Tensor, fold
 from fp8d.v1 import layer_pb2, run_pb2, tensor_pb2
 
 _Result = TypeVar("_Result")
@@ -22,9 +23,9 @@ class Temporary(NamedTuple):
     spec: Spec
 
 
-Operand: TypeAlias = HostTensor | Temporary
+Operand: TypeAlias = Tensor | Temporary
 # A weight's and a bias's gradient.
-Pair: TypeAlias = Sequence[HostTensor | None]
+Pair: TypeAlias = Sequence[Tensor | None]
 
 
 def _bytes(*specs: Spec) -> int:
@@ -34,22 +35,24 @@ def _bytes(*specs: Spec) -> int:
 def _operand_bytes(operand: Operand) -> int:
     """A temporary is only described."""
     spec = operand.spec
-    return _bytes(spec if isinstance(operand, HostTensor) else Spec(spec.dtype, (0, *spec.shape)))
+    return _bytes(Spec(spec.dtype, (0, *spec.shape)) if isinstance(operand, Temporary) else spec)
 
 
 def _put(operand: Operand, message: tensor_pb2.Tensor, carrier: Carrier) -> None:
-    if isinstance(operand, HostTensor):
-        carrier.put(operand, message)
-    else:
+    if isinstance(operand, Temporary):
         message.dtype, message.buffer.temporary = operand.spec.dtype.number, operand.name
         message.shape.extend(operand.spec.shape)
+    else:
+        carrier.put(operand, message)
 
 
-def _reserve(result: Spec | Temporary, place: tensor_pb2.BufferRange, carrier: Carrier) -> None:
+def _reserve(
+    result: Spec | Temporary, place: tensor_pb2.BufferRange, framework: Framework, carrier: Carrier
+) -> None:
     if isinstance(result, Temporary):
         place.temporary = result.name
     else:
-        carrier.reserve(result.dtype, result.shape, place)
+        carrier.reserve(place, framework, result.nbytes)
 
 
 def _result_bytes(result: Spec | Temporary) -> int:
@@ -58,7 +61,7 @@ def _result_bytes(result: Spec | Temporary) -> int:
 
 class ForwardResult(NamedTuple):
     # None if it was left in a temporary.
-    output: HostTensor | None
+    output: Tensor | None
     nonfinite: int
     clipped: int
 
@@ -71,6 +74,7 @@ class Forward:
     source: Operand
     output: Spec | Temporary
     kept: Kept
+    framework: Framework
 
     def sizes(self) -> tuple[int, int]:
         operands = [self.source, *(self.producer.operands.values() if self.producer else ())]
@@ -84,7 +88,7 @@ class Forward:
         _put(self.source, request.input, carrier)
         if self.producer:
             self.producer.write(request, carrier)
-        _reserve(self.output, request.output_to, carrier)
+        _reserve(self.output, request.output_to, self.framework, carrier)
 
     def read(self, response: layer_pb2.ForwardResponse, _: int, carrier: Carrier) -> ForwardResult:
         output = carrier.take(response.output) if isinstance(self.output, Spec) else None
@@ -100,7 +104,7 @@ class Through(NamedTuple):
 
 class BackwardResult(NamedTuple):
     # None if it was skipped, or left in a temporary.
-    grad_input: HostTensor | None
+    grad_input: Tensor | None
     layer: Pair
     norm: Pair
     through_norm: Pair
@@ -121,6 +125,7 @@ class Backward:
     weight_gradient: layer_pb2.WeightGradient
     # None unless dW is returned.
     grad_weight: Spec | None
+    framework: Framework
 
     def sizes(self) -> tuple[int, int]:
         stages = [self.kept, self.through.kept] if self.through else [self.kept]
@@ -140,16 +145,16 @@ class Backward:
         if self.through:
             request.through.handle = self.through.kept.handle
             if self.through.grad_to:
-                _reserve(self.through.grad_to, request.through.grad_to, carrier)
+                _reserve(self.through.grad_to, request.through.grad_to, self.framework, carrier)
         if self.grad_residual:
             _put(self.grad_residual, request.grad_residual, carrier)
         if self.grad_input:
-            _reserve(self.grad_input, request.grad_input_to, carrier)
+            _reserve(self.grad_input, request.grad_input_to, self.framework, carrier)
         else:
             request.skip_grad_input = True
         if self.grad_weight:
             request.grad_weight_dtype = self.grad_weight.dtype.number
-            _reserve(self.grad_weight, request.grad_weight_to, carrier)
+            _reserve(self.grad_weight, request.grad_weight_to, self.framework, carrier)
 
     def read(
         self, response: layer_pb2.BackwardResponse, _: int, carrier: Carrier

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fp8d._errors import InvalidArgumentError
+from fp8d._frameworks import Framework
 from fp8d._handles import Kept
 from fp8d._info import LayerInfo
 from fp8d._operations import Backward, Forward, Operand, Temporary, Through
 from fp8d._producers import BLOCK_INPUT, LayerNorm, Producer, RMSNorm, SwiGLU, load_producer
-from fp8d._tensors import DType, HostTensor, Spec, float_type
+from fp8d._tensors import DType, Spec, Tensor, float_type
 from fp8d.v1 import layer_pb2
 
 
@@ -31,18 +33,22 @@ class Stage:
         return self.norm is not None and self.norm.residual is BLOCK_INPUT
 
 
-@dataclass(frozen=True)
-class Wanted:
+class Wanted(NamedTuple):
     """The gradients that a backward pass is asked for."""
 
     grad_input: bool
     weight_gradient: layer_pb2.WeightGradient
     # Of a returned dW and db; None for each weight's own.
     dtype: DType | None
+    framework: Framework
 
 
 def plan_forward(
-    stages: Sequence[Stage], source: HostTensor, dtype: DType, handles: Sequence[str]
+    stages: Sequence[Stage],
+    source: Tensor,
+    dtype: DType,
+    handles: Sequence[str],
+    framework: Framework,
 ) -> list[Forward]:
     """Every stage's output is of `dtype`. Empty handles make it an evaluation."""
     if stages[0].producer:
@@ -52,7 +58,7 @@ def plan_forward(
     for index, (stage, handle) in enumerate(zip(stages, handles, strict=True)):
         given = operand.spec
         producer = _load_producer(stage, given, source)
-        x = replace(given, shape=producer.result_shape(given.shape)) if producer else given
+        x = Spec(given.dtype, producer.result_shape(given.shape)) if producer else given
         output = Temporary(f"y{index}", _output(stage, x, dtype))
         operations.append(
             Forward(
@@ -61,6 +67,7 @@ def plan_forward(
                 operand,
                 output.spec if index == len(stages) - 1 else output,
                 Kept(handle, given, x, output.spec),
+                framework,
             )
         )
         operand = output
@@ -68,7 +75,7 @@ def plan_forward(
 
 
 def plan_backward(
-    stages: Sequence[Stage], kept: Sequence[Kept], grad_output: HostTensor, wanted: Wanted
+    stages: Sequence[Stage], kept: Sequence[Kept], grad_output: Tensor, wanted: Wanted
 ) -> list[Backward]:
     grad: Operand = _checked_gradient(stages[-1], kept[-1].output, grad_output)
     through: Through | None = None
@@ -90,6 +97,7 @@ def plan_backward(
                     grad_input=result if index else _input_gradient(stage, result, wanted),
                     weight_gradient=wanted.weight_gradient,
                     grad_weight=_weight_gradient(stage.layer, wanted),
+                    framework=wanted.framework,
                 )
             )
             grad = result
@@ -100,10 +108,11 @@ def plan_backward(
     return operations
 
 
-def _load_producer(stage: Stage, given: Spec, chain_input: HostTensor) -> Producer | None:
+def _load_producer(stage: Stage, given: Spec, chain_input: Tensor) -> Producer | None:
     if stage.norm is None:
         return load_producer(None, stage.producer, given, stage.label)
-    producer = load_producer(replace(stage.norm, residual=None), None, given, stage.label)
+    norm = replace(stage.norm, residual=None) if stage.adds_input else stage.norm
+    producer = load_producer(norm, None, given, stage.label)
     if producer and stage.adds_input:
         if given != chain_input.spec:
             raise InvalidArgumentError(
@@ -124,7 +133,7 @@ def _output(stage: Stage, x: Spec, dtype: DType) -> Spec:
     return Spec(dtype, (*x.shape[:-1], stage.layer.out_features))
 
 
-def _checked_gradient(last: Stage, output: Spec, grad: HostTensor) -> HostTensor:
+def _checked_gradient(last: Stage, output: Spec, grad: Tensor) -> Tensor:
     """A layer takes a gradient of any type and layout; a producer takes its input's."""
     if grad.shape != output.shape or (last.layer is None and grad.dtype is not output.dtype):
         raise InvalidArgumentError(

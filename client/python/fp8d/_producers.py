@@ -6,10 +6,10 @@ import enum
 import math
 from dataclasses import dataclass
 
+from fp8d._carrier import Carrier
 from fp8d._errors import InvalidArgumentError
 from fp8d._frameworks import TensorLike, load
-from fp8d._tensors import HostTensor, Shape, Spec, fold
-from fp8d._transport import Carrier
+from fp8d._tensors import Shape, Spec, Tensor, fold
 from fp8d.v1 import layer_pb2, quantize_pb2
 
 
@@ -56,11 +56,11 @@ class Producer:
     # None for SwiGLU.
     norm_kind: quantize_pb2.NormKind | None
     eps: float
-    per_column: dict[str, HostTensor]
-    per_element: dict[str, HostTensor]
+    per_column: dict[str, Tensor]
+    per_element: dict[str, Tensor]
 
     @property
-    def operands(self) -> dict[str, HostTensor]:
+    def operands(self) -> dict[str, Tensor]:
         return self.per_column | self.per_element
 
     def result_shape(self, shape: Shape) -> Shape:
@@ -118,7 +118,7 @@ def _load_swiglu(swiglu: object, source: Spec, label: str) -> Producer:
     return Producer(None, 0.0, {}, _load_like(source, "up", swiglu.up, label))
 
 
-def _load_like(source: Spec, field: str, value: object, label: str) -> dict[str, HostTensor]:
+def _load_like(source: Spec, field: str, value: object, label: str) -> dict[str, Tensor]:
     if value is None:
         return {}
     tensor = load(value, f"{label}: {field}")

@@ -7,14 +7,15 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, overload
 
 from fp8d._batch import Batch, label_of
-from fp8d._cast import Cast, Settings, load_scale
+from fp8d._cast import Cast, Settings, assemble, load_scale
+from fp8d._endpoint import Endpoint
 from fp8d._enums import FORMATS
-from fp8d._errors import InvalidArgumentError, check_limit
-from fp8d._frameworks import Array, TensorLike, framework_of, load
+from fp8d._errors import InvalidArgumentError, over_limit
+from fp8d._frameworks import Array, Framework, TensorLike, framework_of, load
 from fp8d._items import Dequantization, ScaleQuery
 from fp8d._producers import LayerNorm, RMSNorm, SwiGLU, load_producer
 from fp8d._results import Quantized, TensorScale
-from fp8d._tensors import HostTensor, float_type
+from fp8d._tensors import FLOATS, Tensor, float_type
 from fp8d._transport import Transport
 from fp8d.v1 import quantize_pb2
 
@@ -41,13 +42,11 @@ class QuantizeOptions(TypedDict, total=False):
     statistics: bool
 
 
-class Quantizer:
+class Quantizer(Endpoint):
     """Each call takes one tensor, or a list, tuple or dict of them, and answers in that form."""
 
     def __init__(self, transport: Transport, session_id: str = "", step: int = 0) -> None:
-        self._transport = transport
-        self._connection = transport.connection
-        self._stub = transport.connection.stub
+        super().__init__(transport)
         self._session_id = session_id
         self._step = step
 
@@ -113,7 +112,7 @@ class Quantizer:
         ]
         new_request = partial(quantize_pb2.QuantizeRequest, step=self._step)
         rpc = self._stub.Quantize
-        return batch.rebuild(self._transport.send(rpc, new_request, self._session_id, casts))
+        return batch.rebuild(assemble(casts, self._transport.send(rpc, new_request, casts)))
 
     @overload
     def dequantize(self, tensors: Quantized, dtype: object = ...) -> Array: ...
@@ -132,7 +131,7 @@ class Quantizer:
             for name, value in zip(batch.names, batch.values, strict=True)
         ]
         rpc, new_request = self._stub.Dequantize, quantize_pb2.DequantizeRequest
-        return batch.rebuild(self._transport.send(rpc, new_request, self._session_id, items))
+        return batch.rebuild(self._transport.send(rpc, new_request, items))
 
     @overload
     def compute_scales(
@@ -158,7 +157,7 @@ class Quantizer:
             quantize_pb2.ComputeScalesRequest, format=FORMATS.number(format), pow2=bool(pow2)
         )
         rpc = self._stub.ComputeScales
-        return batch.rebuild(self._transport.send(rpc, new_request, self._session_id, items))
+        return batch.rebuild(self._transport.send(rpc, new_request, items))
 
     # The server checks all of the following too, but only a call at a time: a batch that takes
     # several calls would by then have recorded its first amaxes.
@@ -174,9 +173,11 @@ class Quantizer:
         swiglu: object,
     ) -> Cast:
         label = label_of(self._checked_name(name))
-        source = self._load(value, label)
-        producer = load_producer(norm, swiglu, source.spec, label)
-        cast = Cast(name, source, framework_of(value, label), settings, producer)
+        framework = framework_of(value, label)
+        source = self._load(value, label, framework)
+        cast = Cast(name, source, framework, settings, None)
+        if norm is not None or swiglu is not None:
+            cast.producer = load_producer(norm, swiglu, source.spec, label)
         if slot is not None:
             if not self._session_id:
                 raise InvalidArgumentError("delayed scaling needs a session; see client.session()")
@@ -189,15 +190,17 @@ class Quantizer:
             cast.scale = load_scale(scale, cast)
         return cast
 
-    def _load(self, value: object, label: str) -> HostTensor:
-        tensor = load(value, label)
+    def _load(self, value: object, label: str, framework: Framework | None = None) -> Tensor:
+        tensor = load(value, label, FLOATS, framework)
         limit = self._connection.limits.max_rank
-        check_limit(f"{label}: rank", len(tensor.shape), limit, "max_rank")
+        if len(tensor.shape) > limit:
+            raise over_limit(f"{label}: rank", len(tensor.shape), limit, "max_rank")
         return tensor
 
     def _checked_name(self, name: str) -> str:
         limit = self._connection.limits.max_name_bytes
-        check_limit(f'the length of "{name[:40]}"', len(name.encode()), limit, "max_name_bytes")
+        if (size := len(name.encode())) > limit:
+            raise over_limit(f'the length of "{name[:40]}"', size, limit, "max_name_bytes")
         return name
 
     def _checked_slot(self, slot: object) -> str:

@@ -10,7 +10,7 @@ import numpy as np
 from fp8d._decode import decode
 from fp8d._frameworks import Array, Framework, framework_of, load
 from fp8d._groups import spread
-from fp8d._tensors import FP32, PAYLOADS, HostTensor, Shape, float_type
+from fp8d._tensors import FP32, PAYLOADS, Shape, Tensor, float_type, fold
 
 
 @dataclass(frozen=True)
@@ -81,18 +81,18 @@ class Quantized:
         """payload * scale_inv, rounded once to `dtype`: the server's result, computed locally."""
         result_type = float_type(dtype)
         payload, framework = load_payload(self, "tensor")
-        scale_inv = load(self.scale_inv, "scale_inv", [FP32]).array
-        values = decode(payload)
+        scale_inv = load(self.scale_inv, "scale_inv", [FP32]).host().array
+        values = decode(payload.host())
         if values.size:
             with np.errstate(over="ignore", under="ignore", invalid="ignore"):
                 values *= spread(scale_inv, self.shape, self.granularity)
         return framework.narrow(values.reshape(self.shape), result_type)
 
 
-def load_payload(quantized: Quantized, label: str) -> tuple[HostTensor, Framework]:
+def load_payload(quantized: Quantized, label: str) -> tuple[Tensor, Framework]:
     """The payload as [rows, columns], from whichever layout there is."""
     row_major = quantized.data is not None
     stored = quantized.data if row_major else quantized.transposed
     payload = load(stored, label, [PAYLOADS[quantized.format]])
-    matrix = payload.as_matrix() if row_major else HostTensor(payload.dtype, payload.array.T)
+    matrix = payload.reshape(fold(payload.shape)) if row_major else payload.transposed()
     return matrix, framework_of(stored, label)

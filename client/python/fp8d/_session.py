@@ -30,7 +30,7 @@ class Session(Quantizer):
     def __init__(
         self, transport: Transport, session: session_pb2.Session, owned: bool, keep_alive: bool
     ) -> None:
-        super().__init__(transport, session.id, session.step)
+        super().__init__(transport.of_session(session), session.id, session.step)
         self._owned = owned
         self._step_lock = threading.Lock()
         self._released = threading.Event()
@@ -79,7 +79,7 @@ class Session(Quantizer):
             if -math.inf < item.amax < 0:
                 raise InvalidArgumentError(f'slot "{item.slot}": the amax {item.amax} is negative')
         new_request = partial(session_pb2.ObserveRequest, step=self._step)
-        return sum(self._transport.send(self._stub.Observe, new_request, self.id, items))
+        return sum(self._transport.send(self._stub.Observe, new_request, items))
 
     def linear(
         self,
@@ -117,7 +117,7 @@ class Session(Quantizer):
             layer_pb2.CreateLayerRequest, name=name, recipe=RECIPES.number(recipe), options=options
         )
         [layer] = self._transport.send(
-            self._stub.CreateLayer, new_request, self.id, [Weights(name, weight, bias)]
+            self._stub.CreateLayer, new_request, [Weights(name, weight, bias)]
         )
         return self._linear(layer_info(layer), framework_of(weight, name))
 
@@ -156,12 +156,11 @@ class Session(Quantizer):
 
     def detach(self) -> None:
         """Stops renewing the lease, and leaves the session to its other holders."""
-        self._owned = False
-        self._released.set()
+        self._leave(session_ends=False)
 
     def delete(self) -> None:
         """Ends the session for every holder."""
-        self.detach()
+        self._leave(session_ends=True)
         request = session_pb2.DeleteSessionRequest(session_id=self.id)
         self._connection.call(self._stub.DeleteSession, request)
 
@@ -181,6 +180,11 @@ class Session(Quantizer):
 
     def __repr__(self) -> str:
         return f"<fp8d.Session {self.id} at step {self._step}>"
+
+    def _leave(self, session_ends: bool) -> None:
+        self._owned = False
+        self._released.set()
+        self._transport.release(session_ends=session_ends)
 
     def _linear(self, info: LayerInfo, framework: Framework) -> Linear:
         handles = self._handles.setdefault(info.name, Handles(f'layer "{info.name}"', 1))

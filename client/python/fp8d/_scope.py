@@ -1,0 +1,98 @@
+"""Deadlines and cancellation, which reach every RPC of a call without being passed down to it."""
+
+from __future__ import annotations
+
+import math
+import threading
+import time
+from concurrent.futures import CancelledError
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import Any
+
+from fp8d._errors import DeadlineExceededError, InvalidArgumentError
+
+
+class Cancellation:
+    """Stops the RPCs of one submitted call. Thread-safe."""
+
+    def __init__(self) -> None:
+        self.requested = threading.Event()
+        self._rpcs: set[Any] = set()
+
+    def cancel(self) -> None:
+        self.requested.set()
+        for rpc in self._rpcs.copy():
+            rpc.cancel()
+
+    def wait_for(self, rpc: Any) -> Any:
+        """The result of a gRPC future."""
+        self._rpcs.add(rpc)
+        try:
+            # `cancel` may have looked at the set a moment before.
+            if self.requested.is_set():
+                rpc.cancel()
+            return rpc.result()
+        finally:
+            self._rpcs.discard(rpc)
+
+
+class Scope:
+    """Applies to the current thread's calls within a `with` block, which may be entered once."""
+
+    __slots__ = ("_token", "cancellation", "expiry")
+
+    def __init__(self, expiry: float, cancellation: Cancellation | None) -> None:
+        # On the clock of time.monotonic.
+        self.expiry = expiry
+        self.cancellation = cancellation
+
+    def __enter__(self) -> None:
+        self._token = _CURRENT.set(self)
+
+    def __exit__(self, *_: object) -> None:
+        _CURRENT.reset(self._token)
+
+    def remaining(self) -> float | None:
+        """The seconds left, or None without a deadline. Raises if the call must stop."""
+        if self.cancellation and self.cancellation.requested.is_set():
+            raise CancelledError
+        if self.expiry == math.inf:
+            return None
+        seconds = self.expiry - time.monotonic()
+        if seconds <= 0:
+            raise DeadlineExceededError("the call's deadline has passed")
+        return seconds
+
+    def sleep(self, seconds: float) -> None:
+        if self.cancellation:
+            self.cancellation.requested.wait(seconds)
+        else:
+            time.sleep(seconds)
+
+    def with_default(self, timeout: float | None) -> Scope:
+        """A copy, which ends after `timeout` seconds if this one has no deadline."""
+        expiry = expiry_after(timeout) if self.expiry == math.inf else self.expiry
+        return Scope(expiry, self.cancellation)
+
+
+_UNBOUNDED = Scope(math.inf, None)
+_CURRENT = ContextVar("fp8d_scope", default=_UNBOUNDED)
+current_scope = _CURRENT.get
+
+
+def expiry_after(seconds: float | None) -> float:
+    if seconds is None:
+        return math.inf
+    if not seconds >= 0:
+        raise InvalidArgumentError(f"a timeout must be 0 seconds or more, got {seconds}")
+    return time.monotonic() + seconds
+
+
+def deadline(seconds: float) -> AbstractContextManager[None]:
+    """Gives all of this thread's calls in a `with` block one deadline, `seconds` from now.
+
+    It takes the place of `connect`'s timeout. Of nested deadlines, the earliest holds.
+    """
+    outer = current_scope()
+    return Scope(min(outer.expiry, expiry_after(seconds)), outer.cancellation)

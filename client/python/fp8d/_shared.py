@@ -1,0 +1,149 @@
+"""The shared_memory and cuda_ipc transports: a request names places in the session's arenas."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fp8d._arena import Buffer, Extent
+from fp8d._carrier import BufferCarrier, Capacity, Items, Method, describe
+from fp8d._connection import Connection
+from fp8d._errors import REFUSALS, BusyError, ResourceExhaustedError
+from fp8d._frameworks import Framework
+from fp8d._mapping import synchronize
+from fp8d._routes import Routes
+from fp8d._tensors import BY_NUMBER, HostTensor, Shape, Tensor
+from fp8d.v1 import tensor_pb2
+
+# A batch takes another call once this much of it has been copied in.
+_HOST_COPY_BYTES, _CUDA_COPY_BYTES = 256 << 20, 1 << 30
+
+
+class SharedCall(BufferCarrier):
+    """One request. Inputs that lie in an arena go by reference, and results are views of one."""
+
+    def __init__(self, connection: Connection, capacity: Capacity, routes: Routes) -> None:
+        super().__init__(capacity)
+        self._connection = connection
+        self._routes = routes
+        self._buffers: set[Buffer] = set()
+        # Keeps the inputs' memory from being used again before the server has read it.
+        self._held: list[object] = []
+        # By buffer and offset: a result's extent, the bytes before it there, and its framework.
+        self._places: dict[tuple[str, int], tuple[Extent, int, Framework]] = {}
+
+    def send(self, method: Method, items: Items, start: int) -> list[Any]:
+        """Sends some of the items from `start` on. It raises UnsharedError before sending any."""
+        request = method.new_request()
+        try:
+            taken = self.fill(request, items, start)
+            if self._buffers or not self._routes.hidden:
+                request.session_id = self._routes.session_id
+            # Queued kernels may still write the inputs, or read what lay in the results' places.
+            for gpu in {buffer.gpu for buffer in self._buffers}:
+                if gpu is not None:
+                    synchronize(gpu)
+            return self.read(self._call(method, request), taken)
+        finally:
+            # An exception's traceback would keep them alive.
+            self._held.clear()
+            self._places.clear()
+
+    def put(self, tensor: Tensor, message: tensor_pb2.Tensor) -> None:
+        if self._refer(tensor, message):
+            return
+        size = tensor.nbytes
+        if size == 0 or (tensor.gpu is None and self._is_tiny(size)):
+            self.put_inline(tensor, message)
+        elif tensor in self._copied:
+            message.CopyFrom(self._copied[tensor])
+        else:
+            self._copied[tensor] = message
+            extent = self._allocate(size, tensor.gpu, message.buffer)
+            self._held.append(extent)
+            _copy(describe(tensor, message), extent)
+            on_host = extent.buffer.gpu is None
+            self._fullness += size / (_HOST_COPY_BYTES if on_host else _CUDA_COPY_BYTES)
+
+    def reserve(self, place: tensor_pb2.BufferRange, framework: Framework, *sizes: int) -> None:
+        total = sum(sizes)
+        if total == 0 or (framework.gpu is None and self._is_tiny(total)):
+            self._inline_bytes += total
+            return
+        extent, skip = self._allocate(total, framework.gpu, place), 0
+        for size in sizes:
+            self._places[extent.buffer.id, extent.offset + skip] = extent, skip, framework
+            skip += size
+
+    def take(self, message: tensor_pb2.Tensor) -> Tensor:
+        place = message.buffer
+        found = self._places.get((place.buffer_id, place.offset))
+        if found is None:
+            return super().take(message)
+        extent, skip, framework = found
+        return framework.view(extent, BY_NUMBER[message.dtype], tuple(message.shape[:]), skip)
+
+    def _refer(self, tensor: Tensor, message: tensor_pb2.Tensor) -> bool:
+        """Names `tensor` where it lies, if that is in an arena and the server takes its strides."""
+        arenas = self._routes.arenas
+        if (arena := arenas.get(tensor.gpu)) is None:
+            return False
+        address, dtype, shape = tensor.address, tensor.dtype, tensor.shape
+        buffer = arena.find(address)
+        if buffer is None or address % dtype.size or 0 in shape:
+            return False
+        if not tensor.contiguous:
+            strides = tensor.strides
+            if strides is None or not _folds(shape, strides):
+                return False
+            message.strides.extend(strides)
+        message.dtype = dtype.number
+        message.shape.extend(shape)
+        place = message.buffer
+        place.buffer_id, place.offset = buffer.id, address - buffer.address
+        self._buffers.add(buffer)
+        self._held.append(tensor)
+        return True
+
+    def _allocate(self, size: int, gpu: int | None, place: tensor_pb2.BufferRange) -> Extent:
+        extent = self._routes.allocate(size, gpu)
+        place.buffer_id, place.offset = extent.buffer.id, extent.offset
+        self._buffers.add(extent.buffer)
+        return extent
+
+    def _call(self, method: Method, request: Any) -> Any:
+        try:
+            try:
+                return self._connection.call(method.rpc, request)
+            except ResourceExhaustedError as error:
+                # Spare buffers count against the memory that the call itself needs.
+                if isinstance(error, BusyError) or not self._routes.trim():
+                    raise
+            return self._connection.call(method.rpc, request)
+        except REFUSALS:
+            raise
+        except BaseException:
+            # The server may yet run the call, and nothing will say when it has.
+            for buffer in self._buffers:
+                buffer.retired = True
+            raise
+
+
+def _copy(source: Tensor, extent: Extent) -> None:
+    if isinstance(source, HostTensor):
+        extent.array(source.dtype, source.shape).array[...] = source.array
+    else:
+        target = extent.tensor(source.dtype, source.shape).tensor
+        if source.dtype.size == 1:
+            target = target.view(source.tensor.dtype)
+        target.copy_(source.tensor.detach())
+
+
+def _folds(shape: Shape, strides: Shape) -> bool:
+    """Whether a view is a matrix whose rows, or whose columns, are contiguous and lie apart."""
+    if len(shape) < 2 or min(strides) <= 0:
+        return False
+    if len(shape) == 2 and strides[0] == 1:
+        return strides[1] >= shape[0]
+    leading = range(len(shape) - 2)
+    even = all(strides[i] == strides[i + 1] * shape[i + 1] for i in leading)
+    return even and strides[-1] == 1 and strides[-2] >= shape[-1]
