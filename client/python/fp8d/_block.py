@@ -42,7 +42,9 @@ class Block(Chain):
     def __init__(self, transport: Transport, session: Session, parts: Sequence[Part]) -> None:
         _check(parts, session.id)
         self.parts = tuple(parts)
-        super().__init__(transport, session, Handles("the block", len(self._stages())))
+        self._layers = {part.name: part for part in parts if isinstance(part, Linear)}
+        self._planned = _plan_stages(self.parts)
+        super().__init__(transport, session, Handles("the block", len(self._planned)))
 
     def forward(self, x: TensorLike, *, record: bool = True, handle: str | None = None) -> Array:
         """As `Linear.forward`."""
@@ -60,29 +62,36 @@ class Block(Chain):
     ) -> BlockGradients:
         """As `Linear.backward`, for every layer. Norms' gradients are always returned, in FP32."""
         gradients = self._backward(dy, handle, accumulate, grad_input, grad_weight, grad_dtype)
-        layers = {part.name: part for part in self.parts if isinstance(part, Linear)}
         parts: dict[Part, Parameters] = {}
-        for index, stage in enumerate(self._stages()):
+        for index, stage in enumerate(self._planned):
             if stage.norm:
                 parts[stage.norm] = gradients.norms[index]
             if stage.layer:
-                parts[layers[stage.layer.name]] = gradients.layers[index]
+                parts[self._layers[stage.layer.name]] = gradients.layers[index]
         return BlockGradients(gradients.input, parts)
 
     def __repr__(self) -> str:
         return f"<fp8d.Block of {', '.join(map(_name, self.parts))}>"
 
     def _stages(self) -> list[Stage]:
-        """A layer takes in the producer before it."""
-        stages: list[Stage] = []
-        for index, part in enumerate(self.parts):
-            if not isinstance(part, Linear):
-                stages.append(Stage(_label(index, part), part, None))
-            elif stages and stages[-1].layer is None:
-                stages[-1] = Stage(stages[-1].label, stages[-1].producer, part.info)
-            else:
-                stages.append(Stage(_label(index, part), None, part.info))
-        return stages
+        # A layer's info is replaced with its weights, whose type may change.
+        for stage in self._planned:
+            if stage.layer:
+                stage.layer = self._layers[stage.layer.name].info
+        return self._planned
+
+
+def _plan_stages(parts: Sequence[Part]) -> list[Stage]:
+    """A layer takes in the producer before it."""
+    stages: list[Stage] = []
+    for index, part in enumerate(parts):
+        if not isinstance(part, Linear):
+            stages.append(Stage(_label(index, part), part, None))
+        elif stages and stages[-1].layer is None:
+            stages[-1].layer = part.info
+        else:
+            stages.append(Stage(_label(index, part), None, part.info))
+    return stages
 
 
 def _name(part: object) -> str:

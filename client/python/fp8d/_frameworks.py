@@ -113,6 +113,7 @@ class _PyTorch:
 
         self._torch = torch
         self._device = device
+        self._on_host = device.type == "cpu"
         self.gpu: int | None = device.index if device.type == "cuda" else None
 
     def type_name(self, value: Any) -> str:
@@ -130,7 +131,7 @@ class _PyTorch:
         return self._torch.empty(shape, dtype=torch_type(dtype), device=self._device)
 
     def scalars(self, values: list[float]) -> Sequence[Array]:
-        if self._device.type == "cpu":
+        if self._on_host:
             return [self._torch.from_numpy(scalar) for scalar in NUMPY.scalars(values)]
         # One copy to the device serves a whole batch.
         together = self._torch.from_numpy(np.array(values, np.float32)).to(self._device)
@@ -141,10 +142,13 @@ class _PyTorch:
 
     def export(self, tensor: Tensor) -> Array:
         if isinstance(tensor, TorchTensor):
-            # It lies in shared memory, which is the host's if the GPU's could not be shared.
-            return tensor.tensor if tensor.gpu is not None else tensor.tensor.to(self._device)
-        stored = self._torch.from_numpy(tensor.array).to(self._device)
-        return stored.view(torch_type(tensor.dtype))
+            result = tensor.tensor
+        else:
+            result = self._torch.from_numpy(tensor.array)
+            if tensor.dtype.storage.kind != "f":
+                result = result.view(torch_type(tensor.dtype))
+        in_place = self._on_host or tensor.gpu is not None
+        return result if in_place else result.to(self._device)
 
     def narrow(self, values: NDArray[np.float32], dtype: DType) -> Array:
         return self._torch.from_numpy(values).to(self._device, self.native_type(dtype))

@@ -63,6 +63,7 @@ class CudaMapping:
         memory = _cuda.ImportedMemory(descriptor, size, gpu)
         self.address, self.size = memory.address, size
         try:
+            torch.cuda.init()  # type: ignore[no-untyped-call]
             # The tensor's storage keeps `memory` alive.
             self.tensor: Any = torch.as_tensor(memory, device=torch.device("cuda", gpu))
         except (AssertionError, RuntimeError) as error:

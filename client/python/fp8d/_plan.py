@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 from fp8d._errors import InvalidArgumentError
@@ -16,21 +16,17 @@ from fp8d._tensors import DType, Spec, Tensor, float_type
 from fp8d.v1 import layer_pb2
 
 
-@dataclass(frozen=True)
 class Stage:
     """What one Forward runs: a producer, a layer, or a producer fused into a layer's cast."""
 
-    label: str
-    producer: LayerNorm | RMSNorm | SwiGLU | None
-    layer: LayerInfo | None
-
-    @property
-    def norm(self) -> LayerNorm | RMSNorm | None:
-        return None if isinstance(self.producer, SwiGLU) else self.producer
-
-    @property
-    def adds_input(self) -> bool:
-        return self.norm is not None and self.norm.residual is BLOCK_INPUT
+    def __init__(
+        self, label: str, producer: LayerNorm | RMSNorm | SwiGLU | None, layer: LayerInfo | None
+    ) -> None:
+        self.label, self.producer, self.layer = label, producer, layer
+        self.norm = None if isinstance(producer, SwiGLU) else producer
+        self.adds_input = self.norm is not None and self.norm.residual is BLOCK_INPUT
+        # BLOCK_INPUT is no tensor, so the norm is loaded without it.
+        self.norm_alone = self.norm and replace(self.norm, residual=None)
 
 
 class Wanted(NamedTuple):
@@ -111,8 +107,7 @@ def plan_backward(
 def _load_producer(stage: Stage, given: Spec, chain_input: Tensor) -> Producer | None:
     if stage.norm is None:
         return load_producer(None, stage.producer, given, stage.label)
-    norm = replace(stage.norm, residual=None) if stage.adds_input else stage.norm
-    producer = load_producer(norm, None, given, stage.label)
+    producer = load_producer(stage.norm_alone, None, given, stage.label)
     if producer and stage.adds_input:
         if given != chain_input.spec:
             raise InvalidArgumentError(

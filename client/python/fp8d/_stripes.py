@@ -7,6 +7,7 @@ filled and emptied by NumPy, which copies without the GIL.
 from __future__ import annotations
 
 import ctypes
+import functools
 import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -79,6 +80,7 @@ class Stripes:
         buffer: str,
         pieces: Sequence[Piece],
     ) -> list[Future[None]]:
+        _keep_freed_chunks()
         try:
             # The copy of the context takes the call's deadline and cancellation along.
             return [
@@ -128,6 +130,15 @@ class Stripes:
             lane.write = self._channels[turn].unary_unary(f"{_SERVICE}/WriteBuffer")
             lane.read = self._channels[turn].unary_unary(f"{_SERVICE}/ReadBuffer")
         return lane
+
+
+@functools.cache
+def _keep_freed_chunks() -> None:
+    """Stops glibc from returning each chunk's pages, which the next would have to fault in again.
+
+    It keeps free memory up to twice the largest block, under 32 MiB, that it has seen freed.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 def _copy_into(target: memoryview, array: NDArray[Any]) -> None:

@@ -37,15 +37,15 @@ E8M0 = DType("e8m0", "float8_e8m0fnu", tensor_pb2.DATA_TYPE_E8M0, np.dtype("u1")
 FLOATS = (FP32, BF16, FP16)
 PAYLOADS = {dtype.name: dtype for dtype in (E4M3, E5M2)}
 BY_NUMBER = {dtype.number: dtype for dtype in (*FLOATS, E4M3, E5M2, E8M0)}
+_FLOATS_BY_NAME = {name: dtype for dtype in FLOATS for name in (dtype.name, dtype.library_name)}
 
 
 def float_type(spec: object) -> DType:
     """Resolves a name such as "bf16" or "bfloat16", or a NumPy or PyTorch dtype."""
     name = spec.__name__ if isinstance(spec, type) else str(spec).removeprefix("torch.")
-    for dtype in FLOATS:
-        if name in (dtype.name, dtype.library_name):
-            return dtype
-    raise InvalidArgumentError(f"unsupported output type {name}; use fp32, bf16 or fp16")
+    if name not in _FLOATS_BY_NAME:
+        raise InvalidArgumentError(f"unsupported output type {name}; use fp32, bf16 or fp16")
+    return _FLOATS_BY_NAME[name]
 
 
 @functools.cache
