@@ -78,14 +78,13 @@ def test_over_4_gib(server, device, transport):
     if device == "cpu" and not os.environ.get("FP8D_LARGE_TESTS"):
         pytest.skip("slow on a CPU; set FP8D_LARGE_TESTS=1")
     with server.connect(transport=transport) as client, client.session() as session:
-        # Zeros that are never written take no memory.
-        shape = (65537, 32768)
-        x = np.zeros(shape, np.float16) if transport == "network" else session.empty(shape, "fp16")
+        x = session.empty((65537, 32768), "fp16")
+        x.view(np.uint16).fill(0)
         x[[0, 32768, 65535, -1], [0, 0, -1, -1]] = 1, 2, -4, 7
         q = session.quantize(x)
     assert (q.amax, q.scale) == (7, 64)
     assert q.data[[0, 32768, 65535, -1], [0, 0, -1, -1]].tolist() == [0x68, 0x70, 0xF8, 0x7E]
-    assert np.count_nonzero(q.data[1:]) == 3
+    assert np.count_nonzero(q.data) == 4
 
 
 BUSY_CLIENT = """
