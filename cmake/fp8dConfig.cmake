@@ -23,6 +23,7 @@ file(GLOB _fp8d_libraries
   "${_fp8d_prefix}/lib/libprotobuf.so.*" "${_fp8d_prefix}/lib/libutf8_*.so.*"
   "${_fp8d_prefix}/lib/libstdc++.so.*" "${_fp8d_prefix}/lib/libgcc_s.so.*")
 set_property(TARGET fp8d::proto PROPERTY INTERFACE_LINK_LIBRARIES ${_fp8d_libraries})
-set_property(TARGET fp8d::client PROPERTY INTERFACE_LINK_LIBRARIES fp8d::proto Threads::Threads)
+set_property(TARGET fp8d::client PROPERTY
+  INTERFACE_LINK_LIBRARIES fp8d::proto Threads::Threads ${CMAKE_DL_LIBS})
 set_property(TARGET fp8d::client APPEND PROPERTY
   INTERFACE_INCLUDE_DIRECTORIES "${_fp8d_bundled_headers}")

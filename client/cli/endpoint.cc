@@ -10,14 +10,16 @@ Endpoint::Endpoint(std::unique_ptr<Server> embedded, client::Client client)
     : embedded_(std::move(embedded)), client_(std::move(client)) {}
 
 absl::StatusOr<Endpoint> Endpoint::Open(const GlobalOptions& options) {
+  const client::ClientOptions client_options = {.transport = options.transport};
   if (options.server) {
-    ABSL_ASSIGN_OR_RETURN(client::Client client, client::Client::Connect(*options.server));
+    ABSL_ASSIGN_OR_RETURN(client::Client client,
+                          client::Client::Connect(*options.server, client_options));
     return Endpoint(nullptr, std::move(client));
   }
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start({.device = options.device}),
                         _.SetPrepend() << "cannot start the embedded server: ");
   ABSL_ASSIGN_OR_RETURN(client::Client client,
-                        client::Client::FromChannel(server->InProcessChannel()));
+                        client::Client::FromChannel(server->InProcessChannel(), client_options));
   return Endpoint(std::move(server), std::move(client));
 }
 

@@ -16,6 +16,7 @@ struct GlobalOptions {
   std::optional<std::string> server;
   // For that server.
   std::string device = "auto";
+  client::Transport transport = client::Transport::kAuto;
   bool json = false;
 };
 

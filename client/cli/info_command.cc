@@ -22,10 +22,13 @@ Report LimitsReport(const client::ServerLimits& limits) {
           {"max_session_bytes", limits.max_session_bytes},
           {"max_session_objects", limits.max_session_objects},
           {"max_queued_bytes", limits.max_queued_bytes},
+          {"max_unread_bytes", limits.max_unread_bytes},
+          {"max_shared_buffers", limits.max_shared_buffers},
           {"max_lease_seconds", absl::ToDoubleSeconds(limits.max_lease)}};
 }
 
-Report InfoReport(const std::string& server, const client::ServerInfo& info) {
+Report InfoReport(const std::string& server, const client::ServerInfo& info,
+                  const client::TransportChoice& choice) {
   Report devices = Report::array();
   for (const client::DeviceInfo& device : info.devices) {
     devices.push_back({{"name", device.name},
@@ -35,15 +38,19 @@ Report InfoReport(const std::string& server, const client::ServerInfo& info) {
   }
   return {{"server", server},
           {"version", info.version},
+          {"transport", Name(choice.transport)},
+          {"transport_reason", choice.reason},
           {"session_count", info.session_count},
           {"devices", devices},
           {"limits", LimitsReport(info.limits)}};
 }
 
-void PrintInfo(const std::string& server, const client::ServerInfo& info) {
+void PrintInfo(const std::string& server, const client::ServerInfo& info,
+               const client::TransportChoice& choice) {
   Table("ll")
       .Add({"server", server})
       .Add({"version", info.version})
+      .Add({"transport", absl::StrCat(Name(choice.transport), " (", choice.reason, ")")})
       .Add({"sessions", absl::StrCat(info.session_count)})
       .Print();
 
@@ -73,11 +80,13 @@ void PrintInfo(const std::string& server, const client::ServerInfo& info) {
 absl::Status RunInfo(const GlobalOptions& global) {
   ABSL_ASSIGN_OR_RETURN(const Endpoint endpoint, Endpoint::Open(global));
   ABSL_ASSIGN_OR_RETURN(const client::ServerInfo info, endpoint.client().GetServerInfo());
+  // Second, so that the self-test's session and buffer are not counted.
+  ABSL_ASSIGN_OR_RETURN(const client::TransportChoice choice, endpoint.client().GetTransport());
   const std::string server = global.server.value_or("embedded");
   if (global.json) {
-    PrintReport(InfoReport(server, info));
+    PrintReport(InfoReport(server, info, choice));
   } else {
-    PrintInfo(server, info);
+    PrintInfo(server, info, choice);
   }
   return absl::OkStatus();
 }

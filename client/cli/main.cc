@@ -52,6 +52,9 @@ void AddGlobalOptions(CLI::App& app, GlobalOptions& global) {
   app.add_option("--device", global.device, "The embedded server's: auto (default), cpu or cuda:N")
       ->type_name("DEVICE")
       ->excludes(server);
+  AddEnum(app, "--transport", "How tensors reach --server; default: auto", client::kTransports,
+          global.transport)
+      ->needs(server);
   app.add_flag("--json", global.json, "Print JSON instead of tables");
   app.set_version_flag("--version", "fp8ctl " FP8D_VERSION);
 }
@@ -122,7 +125,7 @@ int Main(int argc, char** argv) {
                "fp8ctl");
   // Subcommands inherit both, so that the global options can follow them.
   app.fallthrough();
-  app.footer("--server, --device and --json go before or after the subcommand.");
+  app.footer("--server, --device, --transport and --json go before or after the subcommand.");
   app.require_subcommand(0, 1);
 
   GlobalOptions global;
@@ -133,7 +136,7 @@ int Main(int argc, char** argv) {
   bool compare = false;
   AddGlobalOptions(app, global);
   const CLI::App* info =
-      app.add_subcommand("info", "Show the server's version, devices and limits");
+      app.add_subcommand("info", "Show the server's version, transport, devices and limits");
   const CLI::App* sessions = AddSessions(app, sessions_args);
   const CLI::App* quantize = AddQuantize(app, quantize_args, compare);
   const CLI::App* dequantize = AddDequantize(app, dequantize_args);

@@ -76,7 +76,8 @@ class BackwardWriter {
       *op->mutable_grad_input_to() =
           run_.call().ExpectIn("grad_input_to", inputs_[0], *options_.grad_input_to);
     } else {
-      run_.call().Expect(inputs_[0], [op] { return op->mutable_grad_input_to(); });
+      run_.call().Expect(
+          inputs_[0], [op] { return op->mutable_grad_input_to(); }, GpuOf(grad_output_));
     }
   }
 
@@ -123,7 +124,8 @@ class BackwardWriter {
     if (place != nullptr) {
       *op.mutable_grad_weight_to() = run_.call().ExpectIn("grad_weights_to", weight, *place);
     } else {
-      run_.call().Expect(weight, [&op] { return op.mutable_grad_weight_to(); });
+      run_.call().Expect(
+          weight, [&op] { return op.mutable_grad_weight_to(); }, GpuOf(grad_output_));
     }
   }
 
@@ -207,7 +209,8 @@ absl::StatusOr<BackwardResult> Backward(const Chain& chain, Handle& handle,
     if (layer) {
       Parameters& to = result.gradients[*layer];
       if (options.grad_weights_to.empty()) {
-        ABSL_RETURN_IF_ERROR(ReceiveIfAny(from.grad_weight(), transfer, to.weight));
+        ABSL_RETURN_IF_ERROR(
+            ReceiveIfAny(from.grad_weight(), transfer, to.weight, GpuOf(grad_output)));
       }
       ABSL_RETURN_IF_ERROR(ReceiveIfAny(from.grad_bias(), transfer, to.bias));
     }
@@ -219,7 +222,7 @@ absl::StatusOr<BackwardResult> Backward(const Chain& chain, Handle& handle,
           ReceiveNormGradients(from.through_norm(), transfer, result.gradients[*through_norm]));
     }
     if (index + 1 < owners.size() || options.grad_input_to) return absl::OkStatus();
-    return ReceiveIfAny(from.grad_input(), transfer, result.grad_input);
+    return ReceiveIfAny(from.grad_input(), transfer, result.grad_input, GpuOf(grad_output));
   };
   ABSL_ASSIGN_OR_RETURN(result.timing, run.Make(options.timing, receive));
   Kept::Forget(handle);

@@ -36,6 +36,11 @@ v1::BufferRange PlaceOf(const ServerTensor& tensor) {
   return place;
 }
 
+std::optional<Gpu> GpuOf(const Operand& operand) {
+  const auto* view = std::get_if<TensorView>(&operand);
+  return view == nullptr ? std::nullopt : view->gpu;
+}
+
 void Call::Send(std::string_view role, const Operand& operand, Strides strides, v1::Tensor& to) {
   if (const auto* view = std::get_if<TensorView>(&operand)) {
     status_.Update(cost_.AddInput(role, *view));
@@ -45,9 +50,10 @@ void Call::Send(std::string_view role, const Operand& operand, Strides strides, 
   }
 }
 
-void Call::Expect(const TensorType& type, std::function<v1::BufferRange*()> to) {
+void Call::Expect(const TensorType& type, std::function<v1::BufferRange*()> to,
+                  const std::optional<Gpu>& gpu) {
   status_.Update(cost_.response.AddPayload(type.shape, ElementSize(type.dtype)));
-  outputs_.push_back({type, std::move(to)});
+  outputs_.push_back({type, std::move(to), gpu});
 }
 
 void Call::ExpectInline(const TensorType& type) {
@@ -78,15 +84,16 @@ absl::Status Call::Place(Transfer& transfer) {
       ABSL_RETURN_IF_ERROR(transfer.Send(*input->view, input->strides, *input->to));
     }
   }
-  for (const auto& [type, to] : outputs_) {
-    ABSL_RETURN_IF_ERROR(transfer.Expect(type.shape, ElementSize(type.dtype), to));
+  for (const auto& [type, to, gpu] : outputs_) {
+    ABSL_RETURN_IF_ERROR(transfer.Expect(type.shape, ElementSize(type.dtype), gpu, to));
   }
   return absl::OkStatus();
 }
 
-absl::Status ReceiveIfAny(const v1::Tensor& from, Transfer& transfer, Tensor& to) {
+absl::Status ReceiveIfAny(const v1::Tensor& from, Transfer& transfer, Tensor& to,
+                          const std::optional<Gpu>& gpu) {
   if (from.dtype() == v1::DATA_TYPE_UNSPECIFIED) return absl::OkStatus();
-  ABSL_ASSIGN_OR_RETURN(to, transfer.Receive(from));
+  ABSL_ASSIGN_OR_RETURN(to, transfer.Receive(from, gpu));
   return absl::OkStatus();
 }
 

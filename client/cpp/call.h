@@ -4,14 +4,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <string_view>
 #include <vector>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/transport.h"
+#include "client/cpp/batch.h"
+#include "client/cpp/transfer.h"
 #include "fp8d/server_tensor.h"
 
 namespace fp8d::client::internal {
@@ -30,6 +31,9 @@ struct TensorType {
 
 v1::BufferRange PlaceOf(const ServerTensor& tensor);
 
+// Where the results of a pass over `operand` go.
+std::optional<Gpu> GpuOf(const Operand& operand);
+
 // One call in a session. It notes the tensors while the request is written, and places them, inline
 // or in buffers, once it knows them all. The first fault in a tensor is Make()'s result. Operands
 // and the request must stay where they are until then. Used once, by one thread.
@@ -39,8 +43,10 @@ class Call {
 
   void Send(std::string_view role, const Operand& operand, Strides strides, v1::Tensor& to);
 
-  // A result to receive. If it cannot come back inline, the request's `to()` is filled in.
-  void Expect(const TensorType& type, std::function<v1::BufferRange*()> to);
+  // A result to receive on `gpu` or the host. Unless it is inline, the request's `to()` is filled
+  // in.
+  void Expect(const TensorType& type, std::function<v1::BufferRange*()> to,
+              const std::optional<Gpu>& gpu = std::nullopt);
   // One that can only come back inline.
   void ExpectInline(const TensorType& type);
   // One that stays on the server, so that only its description comes back.
@@ -51,7 +57,8 @@ class Call {
   // Bytes of the response that are no tensor.
   void ExpectBytes(uint64_t size) { cost_.response.fixed += size; }
 
-  // Sends `request` and empties it. Results in buffers can be read only within `receive`.
+  // Sends `request` and empties it. The tensors that `receive` takes are filled in afterwards, so
+  // it must keep them.
   template <typename Request, typename Response, typename Receive>
   absl::Status Make(Method<Request, Response> method, Request& request, Receive receive) {
     ABSL_RETURN_IF_ERROR(status_);
@@ -59,11 +66,10 @@ class Call {
     // A response repeats some of its request's names.
     cost_.request.fixed += request.ByteSizeLong();
     cost_.response.fixed += request.ByteSizeLong();
-    Connection& connection = *session_.connection;
-    return OneCall(connection, session_.id, cost_, [&](Transfer& transfer) -> absl::Status {
+    return OneCall(session_, cost_, [&](Transfer& transfer) -> absl::Status {
       const absl::Cleanup return_borrowed_memory = [&] { request = Request(); };
       ABSL_RETURN_IF_ERROR(Place(transfer));
-      ABSL_ASSIGN_OR_RETURN(const Response response, connection.Call(method, request));
+      ABSL_ASSIGN_OR_RETURN(const Response response, transfer.Call(method, request));
       return receive(response, transfer);
     });
   }
@@ -88,6 +94,7 @@ class Call {
   struct Output {
     TensorType type;
     std::function<v1::BufferRange*()> to;
+    std::optional<Gpu> gpu;
   };
 
   absl::Status Place(Transfer& transfer);
@@ -100,7 +107,8 @@ class Call {
 };
 
 // Leaves `to` as it is if the response has no such tensor.
-absl::Status ReceiveIfAny(const v1::Tensor& from, Transfer& transfer, Tensor& to);
+absl::Status ReceiveIfAny(const v1::Tensor& from, Transfer& transfer, Tensor& to,
+                          const std::optional<Gpu>& gpu = std::nullopt);
 
 }  // namespace fp8d::client::internal
 

@@ -1,6 +1,8 @@
 #include "client/cpp/casts.h"
 
 #include <algorithm>
+#include <array>
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <variant>
@@ -8,7 +10,8 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "client/cpp/transport.h"
+#include "client/cpp/batch.h"
+#include "client/cpp/transfer.h"
 #include "client/cpp/wire.h"
 
 namespace fp8d::client::internal {
@@ -101,7 +104,7 @@ absl::Status EncodeNorm(const Norm& norm, const TensorView& input, Transfer& tra
   }
   if (!norm.residual) return absl::OkStatus();
   ABSL_RETURN_IF_ERROR(transfer.Send(*norm.residual, Strides::kContiguous, *to.mutable_residual()));
-  return transfer.Expect(input.shape, ElementSize(input.dtype),
+  return transfer.Expect(input.shape, ElementSize(input.dtype), input.gpu,
                          [&] { return to.mutable_residual_sum_to(); });
 }
 
@@ -134,16 +137,18 @@ absl::Status Encode(const QuantizeItem& item, Transfer& transfer, v1::QuantizeIt
   ABSL_RETURN_IF_ERROR(transfer.Send(item.input, strides, *to.mutable_input()));
 
   const Shape shape = CastShape(item);
+  const std::optional<Gpu>& gpu = item.input.gpu;
   if (options.granularity != Granularity::kTensor) {
     ABSL_RETURN_IF_ERROR(transfer.Expect(ScaleShape(shape, options.granularity),
-                                         BytesPerGroup(options.granularity),
+                                         BytesPerGroup(options.granularity), gpu,
                                          [&] { return to.mutable_scales_to(); }));
   }
   if (options.layout != Layout::kTransposed) {
-    ABSL_RETURN_IF_ERROR(transfer.Expect(shape, 1, [&] { return to.mutable_data_to(); }));
+    ABSL_RETURN_IF_ERROR(transfer.Expect(shape, 1, gpu, [&] { return to.mutable_data_to(); }));
   }
   if (options.layout != Layout::kRowMajor) {
-    ABSL_RETURN_IF_ERROR(transfer.Expect(shape, 1, [&] { return to.mutable_transposed_to(); }));
+    ABSL_RETURN_IF_ERROR(
+        transfer.Expect(shape, 1, gpu, [&] { return to.mutable_transposed_to(); }));
   }
   return absl::OkStatus();
 }
@@ -155,27 +160,33 @@ absl::Status Encode(const DequantizeItem& item, Transfer& transfer, v1::Dequanti
   ABSL_RETURN_IF_ERROR(
       transfer.Send(item.scale_inv, Strides::kContiguous, *to.mutable_scale_inv()));
   ABSL_RETURN_IF_ERROR(transfer.Send(item.data, Strides::kRowsOrColumns, *to.mutable_data()));
-  return transfer.Expect(item.data.shape, ElementSize(item.dtype),
+  return transfer.Expect(item.data.shape, ElementSize(item.dtype), item.data.gpu,
                          [&] { return to.mutable_output_to(); });
 }
 
-absl::Status DecodeScales(const v1::QuantizedTensor& from, Transfer& transfer,
-                          QuantizedTensor& to) {
+absl::Status DecodeScales(const v1::QuantizedTensor& from, const std::optional<Gpu>& gpu,
+                          Transfer& transfer, QuantizedTensor& to) {
   if (from.has_tensor_scale()) {
-    const auto scalar = [](float value) { return Tensor::CopyOf(TensorView::Of({&value, 1}, {})); };
-    ABSL_ASSIGN_OR_RETURN(to.scale, scalar(from.tensor_scale().scale()));
-    ABSL_ASSIGN_OR_RETURN(to.scale_inv, scalar(from.tensor_scale().scale_inv()));
-    ABSL_ASSIGN_OR_RETURN(to.amax, scalar(from.tensor_scale().amax()));
+    // One allocation for the three, since a batch of small casts is bound by such work.
+    const v1::TensorScale& found = from.tensor_scale();
+    const auto values = std::make_shared<std::array<float, 3>>(
+        std::array{found.scale(), found.scale_inv(), found.amax()});
+    float* value = values->data();
+    for (Tensor* scalar : {&to.scale, &to.scale_inv, &to.amax}) {
+      ABSL_ASSIGN_OR_RETURN(
+          *scalar,
+          Tensor::Adopt(DType::kFp32, {}, {values, reinterpret_cast<std::byte*>(value++)}));
+    }
     return absl::OkStatus();
   }
   const v1::GroupScales& tables = from.group_scales();
   if (tables.has_e8m0()) {
-    ABSL_ASSIGN_OR_RETURN(to.scale_inv, transfer.Receive(tables.e8m0()));
+    ABSL_ASSIGN_OR_RETURN(to.scale_inv, transfer.Receive(tables.e8m0(), gpu));
   } else {
-    ABSL_ASSIGN_OR_RETURN(to.scale, transfer.Receive(tables.scale()));
-    ABSL_ASSIGN_OR_RETURN(to.scale_inv, transfer.Receive(tables.scale_inv()));
+    ABSL_ASSIGN_OR_RETURN(to.scale, transfer.Receive(tables.scale(), gpu));
+    ABSL_ASSIGN_OR_RETURN(to.scale_inv, transfer.Receive(tables.scale_inv(), gpu));
   }
-  ABSL_ASSIGN_OR_RETURN(to.amax, transfer.Receive(tables.amax()));
+  ABSL_ASSIGN_OR_RETURN(to.amax, transfer.Receive(tables.amax(), gpu));
   return absl::OkStatus();
 }
 
@@ -186,15 +197,16 @@ absl::StatusOr<QuantizedTensor> Decode(const v1::QuantizedTensor& from, const Qu
                      .layout = item.options.layout,
                      .nonfinite = from.nonfinite(),
                      .clipped = from.clipped()};
-  ABSL_RETURN_IF_ERROR(DecodeScales(from, transfer, to));
+  const std::optional<Gpu>& gpu = item.input.gpu;
+  ABSL_RETURN_IF_ERROR(DecodeScales(from, gpu, transfer, to));
   if (from.has_data()) {
-    ABSL_ASSIGN_OR_RETURN(to.data, transfer.Receive(from.data()));
+    ABSL_ASSIGN_OR_RETURN(to.data, transfer.Receive(from.data(), gpu));
   }
   if (from.has_transposed()) {
-    ABSL_ASSIGN_OR_RETURN(to.transposed, transfer.Receive(from.transposed()));
+    ABSL_ASSIGN_OR_RETURN(to.transposed, transfer.Receive(from.transposed(), gpu));
   }
   if (from.has_residual_sum()) {
-    ABSL_ASSIGN_OR_RETURN(to.residual_sum, transfer.Receive(from.residual_sum()));
+    ABSL_ASSIGN_OR_RETURN(to.residual_sum, transfer.Receive(from.residual_sum(), gpu));
   }
   if (from.has_statistics()) {
     to.statistics = {.flushed_share = from.statistics().flushed_share(),
@@ -206,59 +218,57 @@ absl::StatusOr<QuantizedTensor> Decode(const v1::QuantizedTensor& from, const Qu
 
 }  // namespace
 
-absl::StatusOr<std::vector<QuantizedTensor>> Quantize(Connection& connection,
-                                                      const std::string& session_id, uint64_t step,
+absl::StatusOr<std::vector<QuantizedTensor>> Quantize(Origin& origin, uint64_t step,
                                                       absl::Span<const QuantizeItem> items) {
-  // The server cannot be left to refuse this: a large tensor would record into a temporary session.
+  // The server cannot be left to refuse this: a large tensor would record into the hidden session.
   for (size_t i = 0; i < items.size(); ++i) {
-    if (session_id.empty() && std::holds_alternative<Delayed>(items[i].options.scaling)) {
+    if (origin.session_id().empty() && std::holds_alternative<Delayed>(items[i].options.scaling)) {
       return absl::InvalidArgumentError(absl::StrCat(
           ItemLabel(items[i].name, i), ": delayed scaling needs a session; use Session::Quantize"));
     }
   }
   ABSL_ASSIGN_OR_RETURN(const std::vector<Cost> costs, CostsOf(items));
-  std::vector<QuantizedTensor> results;
+  std::vector<QuantizedTensor> results(items.size());
   const auto call = [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
     const absl::Span<const QuantizeItem> run = items.subspan(begin, end - begin);
     v1::QuantizeRequest request;
     for (const QuantizeItem& item : run) {
       ABSL_RETURN_IF_ERROR(Encode(item, transfer, *request.add_items()));
     }
-    request.set_session_id(transfer.session_id());
     request.set_step(step);
-    ABSL_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Quantize, request));
+    ABSL_ASSIGN_OR_RETURN(const auto response, transfer.Call(&Stub::Quantize, request));
     ABSL_RETURN_IF_ERROR(CheckResultCount(response.tensors_size(), run.size()));
     for (int i = 0; i < response.tensors_size(); ++i) {
-      ABSL_ASSIGN_OR_RETURN(results.emplace_back(), Decode(response.tensors(i), run[i], transfer));
+      ABSL_ASSIGN_OR_RETURN(results[begin + i], Decode(response.tensors(i), run[i], transfer));
     }
     return absl::OkStatus();
   };
-  ABSL_RETURN_IF_ERROR(ForEachCall(connection, session_id, costs, call));
+  ABSL_RETURN_IF_ERROR(ForEachCall(origin, costs, call));
   return results;
 }
 
-absl::StatusOr<std::vector<Tensor>> Dequantize(Connection& connection,
+absl::StatusOr<std::vector<Tensor>> Dequantize(Origin& origin,
                                                absl::Span<const DequantizeItem> items) {
   ABSL_ASSIGN_OR_RETURN(const std::vector<Cost> costs, CostsOf(items));
-  std::vector<Tensor> results;
-  ABSL_RETURN_IF_ERROR(ForEachCall(
-      connection, "", costs, [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
+  std::vector<Tensor> results(items.size());
+  ABSL_RETURN_IF_ERROR(
+      ForEachCall(origin, costs, [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
         v1::DequantizeRequest request;
         for (size_t i = begin; i < end; ++i) {
           ABSL_RETURN_IF_ERROR(Encode(items[i], transfer, *request.add_items()));
         }
-        request.set_session_id(transfer.session_id());
-        ABSL_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::Dequantize, request));
+        ABSL_ASSIGN_OR_RETURN(const auto response, transfer.Call(&Stub::Dequantize, request));
         ABSL_RETURN_IF_ERROR(CheckResultCount(response.tensors_size(), end - begin));
-        for (const v1::Tensor& tensor : response.tensors()) {
-          ABSL_ASSIGN_OR_RETURN(results.emplace_back(), transfer.Receive(tensor));
+        for (int i = 0; i < response.tensors_size(); ++i) {
+          ABSL_ASSIGN_OR_RETURN(results[begin + i],
+                                transfer.Receive(response.tensors(i), items[begin + i].data.gpu));
         }
         return absl::OkStatus();
       }));
   return results;
 }
 
-absl::StatusOr<std::vector<TensorScale>> ComputeScales(Connection& connection,
+absl::StatusOr<std::vector<TensorScale>> ComputeScales(Origin& origin,
                                                        absl::Span<const TensorView> tensors,
                                                        const ScaleOptions& options) {
   // A tensor's four results are smaller than its description in the request.
@@ -266,26 +276,25 @@ absl::StatusOr<std::vector<TensorScale>> ComputeScales(Connection& connection,
   for (size_t i = 0; i < tensors.size(); ++i) {
     ABSL_RETURN_IF_ERROR(costs[i].AddInput(ItemLabel("", i), tensors[i]));
   }
-  std::vector<TensorScale> results;
-  ABSL_RETURN_IF_ERROR(ForEachCall(
-      connection, "", costs, [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
+  std::vector<TensorScale> results(tensors.size());
+  ABSL_RETURN_IF_ERROR(
+      ForEachCall(origin, costs, [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
         v1::ComputeScalesRequest request;
         for (size_t i = begin; i < end; ++i) {
           ABSL_RETURN_IF_ERROR(
               transfer.Send(tensors[i], Strides::kRowsOrColumns, *request.add_tensors()));
         }
-        request.set_session_id(transfer.session_id());
         request.set_format(ToProto(options.format));
         request.set_pow2(options.pow2);
-        ABSL_ASSIGN_OR_RETURN(const auto response, connection.Call(&Stub::ComputeScales, request));
+        ABSL_ASSIGN_OR_RETURN(const auto response, transfer.Call(&Stub::ComputeScales, request));
         const int count = std::min({response.amax_size(), response.scale_size(),
                                     response.scale_inv_size(), response.nonfinite_size()});
         ABSL_RETURN_IF_ERROR(CheckResultCount(count, end - begin));
         for (int i = 0; i < count; ++i) {
-          results.push_back({.amax = response.amax(i),
-                             .scale = response.scale(i),
-                             .scale_inv = response.scale_inv(i),
-                             .nonfinite = response.nonfinite(i)});
+          results[begin + i] = {.amax = response.amax(i),
+                                .scale = response.scale(i),
+                                .scale_inv = response.scale_inv(i),
+                                .nonfinite = response.nonfinite(i)};
         }
         return absl::OkStatus();
       }));

@@ -4,26 +4,23 @@
 #define FP8D_CLIENT_CPP_CASTS_H_
 
 #include <cstdint>
-#include <string>
 #include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
-#include "client/cpp/connection.h"
+#include "client/cpp/origin.h"
 #include "fp8d/quantize.h"
 
 namespace fp8d::client::internal {
 
-// `session_id` is empty for no session.
-absl::StatusOr<std::vector<QuantizedTensor>> Quantize(Connection& connection,
-                                                      const std::string& session_id, uint64_t step,
+absl::StatusOr<std::vector<QuantizedTensor>> Quantize(Origin& origin, uint64_t step,
                                                       absl::Span<const QuantizeItem> items);
 
-absl::StatusOr<std::vector<Tensor>> Dequantize(Connection& connection,
+absl::StatusOr<std::vector<Tensor>> Dequantize(Origin& origin,
                                                absl::Span<const DequantizeItem> items);
 
-absl::StatusOr<std::vector<TensorScale>> ComputeScales(Connection& connection,
+absl::StatusOr<std::vector<TensorScale>> ComputeScales(Origin& origin,
                                                        absl::Span<const TensorView> tensors,
                                                        const ScaleOptions& options);
 

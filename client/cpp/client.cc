@@ -1,14 +1,12 @@
 #include "fp8d/client.h"
 
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
-#include <grpcpp/support/channel_arguments.h>
-
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "client/cpp/casts.h"
+#include "client/cpp/channel.h"
 #include "client/cpp/connection.h"
+#include "client/cpp/origin.h"
 #include "client/cpp/wire.h"
 
 namespace fp8d::client {
@@ -17,27 +15,30 @@ using internal::FromProto;
 using internal::Stub;
 
 Client::Client(std::shared_ptr<internal::Connection> connection)
-    : connection_(std::move(connection)) {}
+    : connection_(std::move(connection)),
+      origin_(std::make_shared<internal::Origin>(connection_)) {}
 
 absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOptions& options) {
-  grpc::ChannelArguments arguments;
-  arguments.SetMaxReceiveMessageSize(-1);
-  // gRPC's defaults, 1 s growing to 120 s, would let a lease run out after a brief outage.
-  arguments.SetInt(GRPC_ARG_INITIAL_RECONNECT_BACKOFF_MS, 100);
-  arguments.SetInt(GRPC_ARG_MAX_RECONNECT_BACKOFF_MS, 2000);
-  const std::shared_ptr<grpc::Channel> channel = grpc::CreateCustomChannel(
-      std::string(address), grpc::InsecureChannelCredentials(), arguments);
-  ABSL_ASSIGN_OR_RETURN(Client client, FromChannel(channel, options),
-                        _.SetPrepend() << "no fp8d server answers at " << address << ": ");
-  return client;
+  const std::string target(address);
+  return Open(
+      std::make_shared<internal::Connection>(internal::OpenChannel(target), target, options));
 }
 
 absl::StatusOr<Client> Client::FromChannel(const std::shared_ptr<grpc::Channel>& channel,
                                            const ClientOptions& options) {
   if (channel == nullptr) return absl::InvalidArgumentError("the channel is null");
-  auto connection = std::make_shared<internal::Connection>(channel, options);
+  return Open(std::make_shared<internal::Connection>(channel, /*address=*/"", options));
+}
+
+absl::StatusOr<Client> Client::Open(std::shared_ptr<internal::Connection> connection) {
   ABSL_RETURN_IF_ERROR(connection->Handshake());
-  return Client(std::move(connection));
+  const bool insists = connection->options().transport != Transport::kAuto;
+  Client client(std::move(connection));
+  if (insists) {
+    ABSL_RETURN_IF_ERROR(client.GetTransport().status());
+    client.Trim();
+  }
+  return client;
 }
 
 absl::StatusOr<ServerInfo> Client::GetServerInfo() const {
@@ -97,7 +98,7 @@ absl::StatusOr<QuantizedTensor> Client::Quantize(const TensorView& input,
 
 absl::StatusOr<std::vector<QuantizedTensor>> Client::QuantizeBatch(
     absl::Span<const QuantizeItem> items) const {
-  return internal::Quantize(*connection_, /*session_id=*/"", /*step=*/0, items);
+  return internal::Quantize(*origin_, /*step=*/0, items);
 }
 
 absl::StatusOr<Tensor> Client::Dequantize(const QuantizedTensor& tensor, DType dtype) const {
@@ -106,12 +107,23 @@ absl::StatusOr<Tensor> Client::Dequantize(const QuantizedTensor& tensor, DType d
 
 absl::StatusOr<std::vector<Tensor>> Client::DequantizeBatch(
     absl::Span<const DequantizeItem> items) const {
-  return internal::Dequantize(*connection_, items);
+  return internal::Dequantize(*origin_, items);
 }
 
 absl::StatusOr<std::vector<TensorScale>> Client::ComputeScales(absl::Span<const TensorView> tensors,
                                                                const ScaleOptions& options) const {
-  return internal::ComputeScales(*connection_, tensors, options);
+  return internal::ComputeScales(*origin_, tensors, options);
 }
+
+absl::StatusOr<TransportChoice> Client::GetTransport(const std::optional<Gpu>& gpu) const {
+  return origin_->ChooseTransport(gpu);
+}
+
+absl::StatusOr<Tensor> Client::Empty(DType dtype, Shape shape,
+                                     const std::optional<Gpu>& gpu) const {
+  return origin_->Empty(dtype, std::move(shape), gpu);
+}
+
+void Client::Trim() const { origin_->Trim(); }
 
 }  // namespace fp8d::client

@@ -74,7 +74,7 @@ class ForwardWriter {
     if (options.output_to) {
       *op.mutable_output_to() = run_.call().ExpectIn("output_to", type_, *options.output_to);
     } else {
-      run_.call().Expect(type_, [&op] { return op.mutable_output_to(); });
+      run_.call().Expect(type_, [&op] { return op.mutable_output_to(); }, GpuOf(input_));
     }
   }
 
@@ -101,7 +101,7 @@ absl::StatusOr<ForwardResult> Forward(const Chain& chain, const Operand& input,
     result.nonfinite += from.forward().nonfinite();
     result.clipped += from.forward().clipped();
     if (index + 1 < chain.links.size() || options.output_to) return absl::OkStatus();
-    return ReceiveIfAny(from.forward().output(), transfer, result.output);
+    return ReceiveIfAny(from.forward().output(), transfer, result.output, GpuOf(input));
   };
   ABSL_ASSIGN_OR_RETURN(result.timing, run.Make(options.timing, receive));
   return result;

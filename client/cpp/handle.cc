@@ -30,11 +30,7 @@ absl::Status Handle::Drop() {
   v1::DropHandlesRequest request;
   request.set_session_id(kept->session->id);
   request.mutable_handles()->Assign(kept->names.begin(), kept->names.end());
-  // A destructor waits for this, so it gives up on a silent server.
-  internal::Connection& connection = *kept->session->connection;
-  return connection
-      .Call(&internal::Stub::DropHandles, request, connection.options().connect_timeout)
-      .status();
+  return kept->session->connection->CleanUp(&internal::Stub::DropHandles, request);
 }
 
 Handle internal::Kept::NewHandle(const Chain& chain, const TensorType& input) {

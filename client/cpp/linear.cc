@@ -42,15 +42,17 @@ absl::StatusOr<AccumulatedGradients> Linear::FetchGradients(const FetchOptions& 
   request.set_dtype(internal::ToProto(options.dtype));
   request.set_keep(options.keep);
   Call call(*session_);
-  call.Expect({options.dtype, {out_features_, in_features_}},
-              [&] { return request.mutable_grad_weight_to(); });
+  call.Expect(
+      {options.dtype, {out_features_, in_features_}},
+      [&] { return request.mutable_grad_weight_to(); }, options.gpu);
   if (has_bias_) call.ExpectInline({options.dtype, {out_features_}});
   AccumulatedGradients result;
   ABSL_RETURN_IF_ERROR(call.Make(&Stub::FetchGradients, request,
                                  [&](const auto& response, Transfer& transfer) -> absl::Status {
                                    result.count = response.count();
                                    ABSL_RETURN_IF_ERROR(ReceiveIfAny(response.grad_weight(),
-                                                                     transfer, result.weight));
+                                                                     transfer, result.weight,
+                                                                     options.gpu));
                                    return ReceiveIfAny(response.grad_bias(), transfer, result.bias);
                                  }));
   return result;

@@ -4,6 +4,7 @@
 #include "fp8d/info.h"
 #include "fp8d/quantize.h"
 #include "fp8d/tensor.h"
+#include "fp8d/transport.h"
 
 namespace fp8d::client {
 namespace {
@@ -32,6 +33,10 @@ std::string_view Name(AmaxAlgorithm algorithm) { return NameIn(algorithm, {"max"
 std::string_view Name(Recipe recipe) {
   return NameIn(recipe,
                 {"delayed", "tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "bf16"});
+}
+
+std::string_view Name(Transport transport) {
+  return NameIn(transport, {"auto", "network", "shared_memory", "cuda_ipc"});
 }
 
 std::string_view Name(Scaling scaling) { return NameIn(scaling, {"delayed", "dynamic"}); }

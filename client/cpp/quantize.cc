@@ -20,7 +20,8 @@ DequantizeItem QuantizedTensor::ToDequantizeItem(DType dtype) const {
   TensorView payload = data.view();
   if (layout == Layout::kTransposed) {
     const auto [columns, rows] = internal::Fold(transposed.shape());
-    payload = {transposed.dtype(), {rows, columns}, transposed.bytes(), {1, rows}};
+    payload = {
+        transposed.dtype(), {rows, columns}, transposed.bytes(), {1, rows}, transposed.gpu()};
   }
   return {name, std::move(payload), granularity, scale_inv.view(), dtype};
 }

@@ -3,9 +3,9 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "client/cpp/batch.h"
 #include "client/cpp/call.h"
 #include "client/cpp/connection.h"
-#include "client/cpp/transport.h"
 
 namespace fp8d::client {
 
@@ -29,10 +29,9 @@ absl::StatusOr<Tensor> ServerTensor::Read() const {
   const v1::Tensor stored = internal::TensorType::Of(*this).At(internal::PlaceOf(*this));
   const internal::SessionState& session = *buffer_->session;
   Tensor tensor;
-  ABSL_RETURN_IF_ERROR(
-      internal::OneCall(*session.connection, session.id, {}, [&](internal::Transfer& transfer) {
-        return internal::ReceiveIfAny(stored, transfer, tensor);
-      }));
+  ABSL_RETURN_IF_ERROR(internal::OneCall(session, {}, [&](internal::Transfer& transfer) {
+    return internal::ReceiveIfAny(stored, transfer, tensor);
+  }));
   return tensor;
 }
 
@@ -40,9 +39,8 @@ absl::Status ServerTensor::Write(const TensorView& view) const {
   ABSL_RETURN_IF_ERROR(view.Validate());
   ABSL_RETURN_IF_ERROR(internal::TensorType::Of(*this).Match("values", {view.dtype, view.shape}));
   const internal::SessionState& session = *buffer_->session;
-  return internal::OneCall(*session.connection, session.id, {}, [&](internal::Transfer& transfer) {
-    return transfer.Store(view, buffer_id());
-  });
+  return internal::OneCall(
+      session, {}, [&](internal::Transfer& transfer) { return transfer.Store(view, buffer_id()); });
 }
 
 }  // namespace fp8d::client

@@ -1,17 +1,19 @@
 #include "fp8d/session.h"
 
 #include <algorithm>
+#include <atomic>
 #include <utility>
 #include <variant>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "client/cpp/batch.h"
 #include "client/cpp/call.h"
 #include "client/cpp/casts.h"
 #include "client/cpp/chain.h"
 #include "client/cpp/connection.h"
-#include "client/cpp/transport.h"
+#include "client/cpp/origin.h"
 #include "client/cpp/wire.h"
 
 namespace fp8d::client {
@@ -31,12 +33,14 @@ using internal::Strides;
 using internal::Stub;
 using internal::Transfer;
 
-Session::Session(std::shared_ptr<internal::Connection> connection, const SessionInfo& info,
+Session::Session(const std::shared_ptr<internal::Connection>& connection, const SessionInfo& info,
                  bool owned, bool keep_alive)
-    : state_(new internal::SessionState{std::move(connection), info.id, info.step, owned,
-                                        keep_alive}) {
-  if (keep_alive) state_->connection->leases().Add(info.id, info.lease);
-}
+    : state_(new internal::SessionState{.connection = connection,
+                                        .id = info.id,
+                                        .step = info.step,
+                                        .owned = owned,
+                                        .renewal = keep_alive ? connection->KeepAlive(info) : 0,
+                                        .origin = {connection, info}}) {}
 
 Session& Session::operator=(Session&& other) noexcept {
   if (this != &other) {
@@ -59,7 +63,21 @@ absl::StatusOr<QuantizedTensor> Session::Quantize(const TensorView& input,
 
 absl::StatusOr<std::vector<QuantizedTensor>> Session::QuantizeBatch(
     absl::Span<const QuantizeItem> items) const {
-  return internal::Quantize(*state_->connection, id(), step(), items);
+  return internal::Quantize(state_->origin, step(), items);
+}
+
+absl::StatusOr<Tensor> Session::Dequantize(const QuantizedTensor& tensor, DType dtype) const {
+  return internal::Only(DequantizeBatch({tensor.ToDequantizeItem(dtype)}));
+}
+
+absl::StatusOr<std::vector<Tensor>> Session::DequantizeBatch(
+    absl::Span<const DequantizeItem> items) const {
+  return internal::Dequantize(state_->origin, items);
+}
+
+absl::StatusOr<std::vector<TensorScale>> Session::ComputeScales(
+    absl::Span<const TensorView> tensors, const ScaleOptions& options) const {
+  return internal::ComputeScales(state_->origin, tensors, options);
 }
 
 absl::StatusOr<uint64_t> Session::Observe(absl::Span<const Observation> observations) const {
@@ -71,9 +89,9 @@ absl::StatusOr<uint64_t> Session::Observe(absl::Span<const Observation> observat
     costs.push_back({.request = {.fixed = observation.slot.size() + kObservationOverhead}});
   }
   const uint64_t open_step = step();
-  uint64_t nonfinite = 0;
+  std::atomic<uint64_t> nonfinite = 0;
   ABSL_RETURN_IF_ERROR(internal::ForEachCall(
-      *state_->connection, id(), costs, [&](Transfer&, size_t begin, size_t end) -> absl::Status {
+      state_->origin, costs, [&](Transfer&, size_t begin, size_t end) -> absl::Status {
         v1::ObserveRequest request;
         request.set_session_id(id());
         request.set_step(open_step);
@@ -88,7 +106,7 @@ absl::StatusOr<uint64_t> Session::Observe(absl::Span<const Observation> observat
         nonfinite += response.nonfinite();
         return absl::OkStatus();
       }));
-  return nonfinite;
+  return nonfinite.load();
 }
 
 absl::Status Session::Step() {
@@ -152,9 +170,16 @@ absl::StatusOr<uint64_t> Session::DropHandles() const {
 
 absl::StatusOr<ServerTensor> Session::Allocate(DType dtype, Shape shape) const {
   ABSL_ASSIGN_OR_RETURN(const size_t size, ByteSize(shape, ElementSize(dtype)));
-  ABSL_ASSIGN_OR_RETURN(std::string buffer_id,
-                        state_->connection->CreateBuffer(id(), std::max<size_t>(size, 1)));
-  return ServerTensor(state_, std::move(buffer_id), dtype, std::move(shape));
+  const auto create = [&] {
+    return state_->connection->CreateBuffer(id(), std::max<size_t>(size, 1),
+                                            v1::BUFFER_KIND_PRIVATE);
+  };
+  absl::StatusOr<v1::CreateBufferResponse> buffer = create();
+  if (absl::IsResourceExhausted(buffer.status()) && state_->origin.workspace()->Trim()) {
+    buffer = create();
+  }
+  ABSL_RETURN_IF_ERROR(buffer.status());
+  return ServerTensor(state_, buffer->buffer_id(), dtype, std::move(shape));
 }
 
 absl::StatusOr<ServerTensor> Session::Upload(const TensorView& view) const {
@@ -163,6 +188,19 @@ absl::StatusOr<ServerTensor> Session::Upload(const TensorView& view) const {
   ABSL_RETURN_IF_ERROR(tensor.Write(view));
   return tensor;
 }
+
+absl::StatusOr<TransportChoice> Session::GetTransport(const std::optional<Gpu>& gpu) const {
+  return state_->origin.ChooseTransport(gpu);
+}
+
+absl::StatusOr<Tensor> Session::Empty(DType dtype, Shape shape,
+                                      const std::optional<Gpu>& gpu) const {
+  return state_->origin.Empty(dtype, std::move(shape), gpu);
+}
+
+void Session::Trim() const { state_->origin.Trim(); }
+
+internal::Strand& Session::strand() const { return state_->strand; }
 
 absl::StatusOr<std::string> Session::Export() const {
   v1::ExportSessionRequest request;
@@ -174,8 +212,10 @@ absl::StatusOr<std::string> Session::Export() const {
 
 absl::Status Session::Close() {
   if (state_ == nullptr) return absl::OkStatus();
-  if (state_->kept_alive.exchange(false)) state_->connection->leases().Remove(id());
-  return state_->owned.exchange(false) ? state_->connection->DeleteSession(id()) : absl::OkStatus();
+  state_->connection->renewer().Remove(state_->renewal.exchange(0));
+  if (!state_->owned.exchange(false)) return absl::OkStatus();
+  state_->origin.workspace()->Abandon();
+  return state_->connection->DeleteSession(id());
 }
 
 void Session::Release() { state_->owned = false; }

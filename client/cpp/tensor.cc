@@ -1,12 +1,13 @@
 #include "fp8d/tensor.h"
 
 #include <algorithm>
-#include <new>
 #include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "client/cpp/cuda_driver.h"
+#include "client/cpp/host_memory.h"
 #include "client/cpp/strided.h"
 
 namespace fp8d::client {
@@ -63,30 +64,61 @@ absl::Status TensorView::Validate() const {
       strides.empty() ? "" : " with strides " + ToString(strides), " needs ", *extent));
 }
 
-absl::StatusOr<Tensor> Tensor::Allocate(DType dtype, Shape shape) {
-  Tensor tensor;
-  ABSL_ASSIGN_OR_RETURN(tensor.size_, ByteSize(shape, ElementSize(dtype)));
-  // NOLINTNEXTLINE(modernize-make-unique): it would zero the bytes, and throw on failure.
-  tensor.data_.reset(new (std::nothrow) std::byte[tensor.size_]);
-  if (tensor.data_ == nullptr) {
+Tensor::Tensor(DType dtype, Shape shape, std::shared_ptr<std::byte> data, size_t size,
+               const std::optional<Gpu>& gpu)
+    : dtype_(dtype), shape_(std::move(shape)), data_(std::move(data)), size_(size), gpu_(gpu) {}
+
+absl::StatusOr<Tensor> Tensor::Allocate(DType dtype, Shape shape, const std::optional<Gpu>& gpu) {
+  ABSL_ASSIGN_OR_RETURN(const size_t size, ByteSize(shape, ElementSize(dtype)));
+  std::shared_ptr<std::byte> data;
+  if (gpu) {
+    ABSL_ASSIGN_OR_RETURN(data, internal::cuda::Allocate(gpu->ordinal, size));
+  } else if (data = internal::AllocateHost(size); data == nullptr) {
     return absl::ResourceExhaustedError(
         absl::StrCat("this process has no memory for ", Name(dtype), " ", ToString(shape)));
   }
-  tensor.dtype_ = dtype;
-  tensor.shape_ = std::move(shape);
-  return tensor;
+  return Tensor(dtype, std::move(shape), std::move(data), size, gpu);
 }
 
-absl::StatusOr<Tensor> Tensor::CopyOf(const TensorView& view) {
+absl::StatusOr<Tensor> Tensor::CopyOf(const TensorView& view, const std::optional<Gpu>& gpu) {
   ABSL_RETURN_IF_ERROR(view.Validate());
-  ABSL_ASSIGN_OR_RETURN(Tensor tensor, Allocate(view.dtype, view.shape));
-  internal::Gather(view.bytes.data(), view.shape, view.strides, ElementSize(view.dtype),
-                   tensor.mutable_bytes());
-  return tensor;
+  if (!view.gpu && !gpu) {
+    ABSL_ASSIGN_OR_RETURN(Tensor tensor, Allocate(view.dtype, view.shape));
+    internal::Gather(view.bytes.data(), view.shape, view.strides, ElementSize(view.dtype),
+                     tensor.mutable_bytes());
+    return tensor;
+  }
+  if (internal::IsContiguous(view)) {
+    ABSL_ASSIGN_OR_RETURN(Tensor tensor, Allocate(view.dtype, view.shape, gpu));
+    ABSL_RETURN_IF_ERROR(internal::cuda::Copy(view.gpu ? *view.gpu : *gpu, tensor.data_.get(),
+                                              view.bytes.data(), tensor.size_));
+    return tensor;
+  }
+  // The client has no kernels, so strided elements are gathered on the host.
+  TensorView on_host = view;
+  Tensor extent;
+  if (view.gpu) {
+    const size_t size = internal::Extent(view).value();
+    ABSL_ASSIGN_OR_RETURN(
+        extent,
+        CopyOf({DType::kE8M0, {static_cast<int64_t>(size)}, view.bytes.first(size), {}, view.gpu}));
+    on_host.bytes = extent.bytes();
+    on_host.gpu.reset();
+  }
+  ABSL_ASSIGN_OR_RETURN(Tensor packed, CopyOf(on_host));
+  if (gpu) return CopyOf(packed.view(), gpu);
+  return packed;
+}
+
+absl::StatusOr<Tensor> Tensor::Adopt(DType dtype, Shape shape, std::shared_ptr<std::byte> data,
+                                     const std::optional<Gpu>& gpu) {
+  ABSL_ASSIGN_OR_RETURN(const size_t size, ByteSize(shape, ElementSize(dtype)));
+  if (data == nullptr && size > 0) return absl::InvalidArgumentError("the memory is null");
+  return Tensor(dtype, std::move(shape), std::move(data), size, gpu);
 }
 
 std::span<const float> Tensor::floats() const {
-  if (dtype_ != DType::kFp32) return {};
+  if (dtype_ != DType::kFp32 || gpu_) return {};
   return {reinterpret_cast<const float*>(data_.get()), bytes().size() / sizeof(float)};
 }
 

@@ -60,13 +60,16 @@ ServerInfo FromProto(const v1::GetServerInfoResponse& proto) {
                              .max_session_bytes = limits.max_session_bytes(),
                              .max_session_objects = limits.max_session_objects(),
                              .max_queued_bytes = limits.max_queued_bytes(),
+                             .max_unread_bytes = limits.max_unread_bytes(),
+                             .max_shared_buffers = limits.max_shared_buffers(),
                              .max_lease = absl::Seconds(limits.max_lease_seconds())},
                   .session_count = proto.session_count()};
   for (const v1::Device& device : proto.devices()) {
     info.devices.push_back({.name = device.name(),
                             .description = device.description(),
                             .memory_limit_bytes = device.memory_limit_bytes(),
-                            .memory_used_bytes = device.memory_used_bytes()});
+                            .memory_used_bytes = device.memory_used_bytes(),
+                            .uuid = device.uuid()});
   }
   return info;
 }

@@ -1,6 +1,6 @@
 fp8d_test(client_test
-  SOURCES block_test.cc cast_test.cc linear_test.cc session_test.cc tensor_test.cc
-          transport_test.cc
+  SOURCES async_test.cc block_test.cc cast_test.cc fallback_test.cc linear_test.cc paths_test.cc
+          segment_test.cc session_test.cc tensor_test.cc transport_test.cc
   LIBRARIES fp8d_client fp8d_server)
 
 fp8d_test(fp8ctl_files_test

@@ -20,6 +20,22 @@ namespace fp8d::client {
 inline constexpr uint64_t kSmallMessageBytes = 128 << 10;
 inline constexpr uint64_t kSmallCallTensors = 8;
 
+// A path in the temporary folder that nothing else has.
+inline std::string NewSocketPath() {
+  static int count = 0;
+  return testing::TempDir() + "fp8d-" + std::to_string(getpid()) + "-" + std::to_string(++count);
+}
+
+// Listens on a Unix socket, and second on loopback.
+inline std::unique_ptr<Server> StartServer(const std::string& device, const Limits& limits = {}) {
+  return Must(Server::Start(
+      {.listen = {"unix:" + NewSocketPath(), "127.0.0.1:0"}, .device = device, .limits = limits}));
+}
+
+inline Client ConnectTo(const Server& server, const ClientOptions& options = {}) {
+  return Must(Client::Connect(server.addresses().front(), options));
+}
+
 // Two real servers on one device: one with the default limits, and one that needs every trick of
 // the transport. All tests share them, since a GPU takes a second to warm up.
 class ClientTest : public testing::TestWithParam<std::string> {
@@ -38,16 +54,13 @@ class ClientTest : public testing::TestWithParam<std::string> {
   Client small_client(const ClientOptions& options = {}) {
     const Server& small = Start(
         "small", {.max_message_bytes = kSmallMessageBytes, .max_call_tensors = kSmallCallTensors});
-    return Must(Client::Connect(small.addresses().front(), options));
+    return Must(Client::Connect(small.addresses().back(), options));
   }
 
  private:
   Server& Start(const std::string& name, const Limits& limits) {
     std::unique_ptr<Server>& server = servers_[name + GetParam()];
-    if (server == nullptr) {
-      server =
-          Must(Server::Start({.listen = {"127.0.0.1:0"}, .device = GetParam(), .limits = limits}));
-    }
+    if (server == nullptr) server = StartServer(GetParam(), limits);
     return *server;
   }
 
@@ -70,6 +83,7 @@ inline std::vector<float> FloatsOf(const Tensor& tensor) {
 }
 
 inline std::vector<uint8_t> BytesOf(const Tensor& tensor) {
+  if (tensor.gpu()) return BytesOf(Must(Tensor::CopyOf(tensor.view())));
   const auto* first = reinterpret_cast<const uint8_t*>(tensor.bytes().data());
   return {first, first + tensor.bytes().size()};
 }

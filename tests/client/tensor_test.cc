@@ -1,7 +1,9 @@
 #include "fp8d/tensor.h"
 
+#include <array>
 #include <numeric>
 
+#include "fp8d/dlpack.h"
 #include "tests/client/fixture.h"
 
 namespace fp8d::client {
@@ -38,6 +40,35 @@ TEST(TensorTest, RefusesViewsThatDoNotMatchTheirBytes) {
   EXPECT_TRUE(Fails(validate({2, 3}, {1}), kInvalidArgument, "one stride a dimension"));
   EXPECT_TRUE(Fails(validate({1LL << 32, 1LL << 32, 0}), kInvalidArgument, "overflows"));
   EXPECT_TRUE(Fails(validate({9, 3}, {1LL << 61, 1}), kInvalidArgument, "overflow"));
+}
+
+TEST(TensorTest, PassesThroughDLPackWithoutACopy) {
+  // The start of DLManagedTensorVersioned.
+  struct Header {
+    uint32_t major;
+    uint32_t minor;
+    void* context;
+    void (*deleter)(DLManagedTensorVersioned*);
+  };
+  const auto memory = std::make_shared<std::array<float, 6>>();
+  const std::shared_ptr<std::byte> data(memory, reinterpret_cast<std::byte*>(memory->data()));
+  for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kE4M3, DType::kE8M0}) {
+    for (const std::optional<Gpu>& gpu : {std::optional<Gpu>(), std::optional(Gpu{3})}) {
+      DLManagedTensorVersioned* managed = ToDLPack(Must(Tensor::Adopt(dtype, {2, 3}, data, gpu)));
+      const TensorView view = Must(ViewDLPack(*managed));
+      EXPECT_EQ(view.dtype, dtype);
+      EXPECT_EQ(view.gpu, gpu);
+      EXPECT_EQ(view.bytes.data(), data.get());
+      EXPECT_THAT(view.shape, ElementsAre(2, 3));
+      EXPECT_THAT(view.strides, ElementsAre(3, 1));
+      auto& header = *reinterpret_cast<Header*>(managed);
+      header.major = 2;
+      EXPECT_TRUE(Fails(ViewDLPack(*managed), kInvalidArgument, "DLPack 2"));
+      EXPECT_EQ(memory.use_count(), 3);
+      header.deleter(managed);
+      EXPECT_EQ(memory.use_count(), 2);
+    }
+  }
 }
 
 }  // namespace

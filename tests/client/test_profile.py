@@ -66,10 +66,12 @@ def test_parts_add_up_to_the_kernels(profile):
 
 
 def test_each_dynamic_operand_costs_an_amax_in_every_step(profile):
+    # Whole tiles, since a GPU measures a ragged operand within the launch of its cast.
+    sizes = ["--tokens=128", "--width=128", "--hidden=256", "--steps=3"]
     dynamic = []
     for count, operand in enumerate(["input", "weight", "grad"], 1):
         dynamic.append(f"--{operand}-scaling=dynamic")
-        report = json.loads(profile("--model=linear", *dynamic, *SIZES, "--json"))
+        report = json.loads(profile("--model=linear", *dynamic, *sizes, "--json"))
         assert list(report["scaling"].values()) == ["dynamic"] * count + ["delayed"] * (3 - count)
         assert launches(report["times"])["amax"] == count
 

@@ -11,7 +11,7 @@ namespace {
 
 using enum absl::StatusCode;
 
-TEST_P(ClientTest, MovesLargeTensorsThroughATemporarySession) {
+TEST_P(ClientTest, MovesLargeTensorsThroughAHiddenSession) {
   const std::vector<float> values = Normal(511 * 513);
   const TensorView input = TensorView::Of(values, {511, 513});
   const TensorView transposed = {DType::kFp32, {513, 511}, input.bytes, {1, 513}};
@@ -33,6 +33,8 @@ TEST_P(ClientTest, MovesLargeTensorsThroughATemporarySession) {
       EXPECT_TRUE(Same(Must(small.Dequantize(results[i])), Must(client().Dequantize(expected[i]))));
     }
     EXPECT_EQ(Must(small.ComputeScales({input})).at(0).amax, expected[2].amax.floats()[0]);
+    EXPECT_EQ(Must(small.ListSessions()).size(), 1);
+    small.Trim();
     EXPECT_TRUE(Must(small.ListSessions()).empty());
   }
 }
@@ -96,6 +98,8 @@ TEST_P(ClientTest, FreesItsBuffersAfterSuccessAndFailure) {
   Must(session.Quantize(input, {.scaling = Delayed{"x"}}));
   EXPECT_TRUE(absl::IsInvalidArgument(session.Quantize(input, {.producer = SwiGlu{}}).status()));
   EXPECT_TRUE(absl::IsInvalidArgument(small.Quantize(input, {.producer = SwiGlu{}}).status()));
+  small.Trim();
+  session.Trim();
   EXPECT_THAT(Must(small.ListSessions()),
               testing::ElementsAre(testing::Field(&SessionInfo::memory_bytes, 0)));
 }

@@ -5,14 +5,18 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "fp8d/async.h"          // IWYU pragma: export
 #include "fp8d/block.h"          // IWYU pragma: export
+#include "fp8d/dlpack.h"         // IWYU pragma: export
 #include "fp8d/info.h"           // IWYU pragma: export
 #include "fp8d/linear.h"         // IWYU pragma: export
 #include "fp8d/pass.h"           // IWYU pragma: export
@@ -20,6 +24,7 @@
 #include "fp8d/server_tensor.h"  // IWYU pragma: export
 #include "fp8d/session.h"        // IWYU pragma: export
 #include "fp8d/tensor.h"         // IWYU pragma: export
+#include "fp8d/transport.h"      // IWYU pragma: export
 
 namespace grpc {
 class Channel;
@@ -27,23 +32,38 @@ class Channel;
 
 namespace fp8d::client {
 
+namespace internal {
+class Origin;
+}
+
 struct ClientOptions {
   absl::Duration connect_timeout = absl::Seconds(10);
   // Keeps trying until `connect_timeout`, for a server that is still starting.
   bool wait_for_server = false;
-  // The limit on each round trip. With one, inputs are copied before they are sent, because gRPC
-  // may go on reading the bytes of a call that has timed out.
+  // The limit on each call, with all of its chunks. Under any deadline, and in Async(), inputs are
+  // copied for the network, because gRPC may go on reading the bytes of a call that was given up.
   absl::Duration call_timeout = absl::InfiniteDuration();
   // Keeps messages smaller than the server would allow, for a proxy or a channel with a lower
   // limit; 0 for no limit but the server's.
   uint64_t max_message_bytes = 0;
+  // How long to keep trying a round trip that an overloaded server refuses.
+  absl::Duration busy_timeout = absl::Seconds(30);
+
+  // Any but kAuto insists: where that one does not work, Connect() or the call fails with the
+  // cause. Tiny host tensors travel inside the call's own messages under all of them.
+  Transport transport = Transport::kAuto;
+  // The network moves a large call's tensors in chunks, this many at once, over this many
+  // connections. All but the first connection open at their first use.
+  uint64_t chunk_bytes = uint64_t{2} << 20;
+  int calls_in_flight = 16;
+  int connections = 8;
 };
 
 // A connection to one server. Copies share it. Thread-safe; every call blocks until it has ended.
 //
-// Batches and tensors may be of any size. What is over the server's limits for one message travels
-// in several, so a batch that fails may have recorded some of its amaxes. Recording is a maximum,
-// which makes it safe to send the batch again.
+// Batches and tensors may be of any size. A large batch travels in several calls, so one that fails
+// may have recorded some of its amaxes. Recording is a maximum, which makes it safe to send the
+// batch again.
 class Client {
  public:
   // `address` is "HOST:PORT" or "unix:PATH". Fails unless a server answers.
@@ -51,7 +71,8 @@ class Client {
                                         const ClientOptions& options = {});
 
   // For a channel with credentials or other settings. gRPC's default limit on received messages is
-  // 4 MiB: lift it on the channel, or set `max_message_bytes`.
+  // 4 MiB: lift it on the channel, or set `max_message_bytes`. The transport is then the network,
+  // over that one channel.
   static absl::StatusOr<Client> FromChannel(const std::shared_ptr<grpc::Channel>& channel,
                                             const ClientOptions& options = {});
 
@@ -85,10 +106,31 @@ class Client {
   absl::StatusOr<std::vector<TensorScale>> ComputeScales(absl::Span<const TensorView> tensors,
                                                          const ScaleOptions& options = {}) const;
 
+  // How the calls above carry a tensor that lies on `gpu`, or on the host, and why. It sets that
+  // transport up if no call has yet, and shows a fallback for as long as its cause stands.
+  absl::StatusOr<TransportChoice> GetTransport(const std::optional<Gpu>& gpu = std::nullopt) const;
+
+  // A tensor to fill, not initialized, which the calls above read in place if the transport shares
+  // memory. Otherwise it is ordinary memory. For a session's calls, use Session::Empty().
+  absl::StatusOr<Tensor> Empty(DType dtype, Shape shape,
+                               const std::optional<Gpu>& gpu = std::nullopt) const;
+
+  // Frees now the server buffers that are kept for later calls. They go by themselves when idle.
+  void Trim() const;
+
+  // Runs `work` on another thread. It makes any calls of this library, and returns an absl::Status
+  // or an absl::StatusOr. `timeout` counts from now and covers all of them.
+  template <typename Work>
+  FutureOf<Work> Async(Work work, absl::Duration timeout = absl::InfiniteDuration()) const {
+    return {std::move(work), timeout, nullptr};
+  }
+
  private:
+  static absl::StatusOr<Client> Open(std::shared_ptr<internal::Connection> connection);
   explicit Client(std::shared_ptr<internal::Connection> connection);
 
   std::shared_ptr<internal::Connection> connection_;
+  std::shared_ptr<internal::Origin> origin_;
 };
 
 }  // namespace fp8d::client

@@ -20,6 +20,8 @@ struct DeviceInfo {
   std::string description;
   uint64_t memory_limit_bytes = 0;
   uint64_t memory_used_bytes = 0;
+  // A GPU's 16 bytes; empty for the CPU.
+  std::string uuid;
 };
 
 // Each is set by the server's flag of the same name.
@@ -35,6 +37,8 @@ struct ServerLimits {
   uint64_t max_session_bytes = 0;
   uint64_t max_session_objects = 0;
   uint64_t max_queued_bytes = 0;
+  uint64_t max_unread_bytes = 0;
+  uint64_t max_shared_buffers = 0;
   absl::Duration max_lease;
 };
 

@@ -37,6 +37,8 @@ struct FetchOptions {
   DType dtype = DType::kFp32;
   // Leaves the sums as they are.
   bool keep = false;
+  // Where dW is wanted; absent for the host.
+  std::optional<Gpu> gpu;
 };
 
 struct AccumulatedGradients : Parameters {

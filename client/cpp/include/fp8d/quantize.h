@@ -116,7 +116,8 @@ struct QuantizedTensor {
   // [columns, rows].
   Tensor transposed;
   // The three tables are fp32 of ScaleShape(): payload = value * scale, value = payload *
-  // scale_inv. For Granularity::kMx, `scale_inv` is e8m0 and `scale` is empty.
+  // scale_inv. For Granularity::kMx, `scale_inv` is e8m0 and `scale` is empty. Under
+  // Granularity::kTensor they lie on the host, wherever the input does.
   Tensor scale;
   Tensor scale_inv;
   Tensor amax;

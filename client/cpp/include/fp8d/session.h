@@ -6,18 +6,21 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
 #include "absl/types/span.h"
+#include "fp8d/async.h"
 #include "fp8d/block.h"
 #include "fp8d/info.h"
 #include "fp8d/linear.h"
 #include "fp8d/quantize.h"
 #include "fp8d/server_tensor.h"
 #include "fp8d/tensor.h"
+#include "fp8d/transport.h"
 
 namespace fp8d::client {
 
@@ -69,6 +72,13 @@ class Session {
   absl::StatusOr<std::vector<QuantizedTensor>> QuantizeBatch(
       absl::Span<const QuantizeItem> items) const;
 
+  // As the client's, but they read this session's shared tensors and results in place.
+  absl::StatusOr<Tensor> Dequantize(const QuantizedTensor& tensor,
+                                    DType dtype = DType::kFp32) const;
+  absl::StatusOr<std::vector<Tensor>> DequantizeBatch(absl::Span<const DequantizeItem> items) const;
+  absl::StatusOr<std::vector<TensorScale>> ComputeScales(absl::Span<const TensorView> tensors,
+                                                         const ScaleOptions& options = {}) const;
+
   // Merges amaxes into the open step. Returns how many were dropped as NaN or infinite.
   absl::StatusOr<uint64_t> Observe(absl::Span<const Observation> observations) const;
 
@@ -94,6 +104,19 @@ class Session {
   absl::StatusOr<ServerTensor> Allocate(DType dtype, Shape shape) const;
   absl::StatusOr<ServerTensor> Upload(const TensorView& view) const;
 
+  // As the client's, for the calls of this session and of its layers and blocks.
+  absl::StatusOr<TransportChoice> GetTransport(const std::optional<Gpu>& gpu = std::nullopt) const;
+  absl::StatusOr<Tensor> Empty(DType dtype, Shape shape,
+                               const std::optional<Gpu>& gpu = std::nullopt) const;
+  void Trim() const;
+
+  // As Client::Async, but each work begins when the one submitted before it has ended, in failure
+  // too. Calls outside Async() do not wait for them.
+  template <typename Work>
+  FutureOf<Work> Async(Work work, absl::Duration timeout = absl::InfiniteDuration()) const {
+    return {std::move(work), timeout, &strand()};
+  }
+
   // The scaling state, without layers, as opaque bytes for Client::ImportSession on any server.
   absl::StatusOr<std::string> Export() const;
 
@@ -106,8 +129,10 @@ class Session {
 
  private:
   friend class Client;
-  Session(std::shared_ptr<internal::Connection> connection, const SessionInfo& info, bool owned,
-          bool keep_alive);
+  Session(const std::shared_ptr<internal::Connection>& connection, const SessionInfo& info,
+          bool owned, bool keep_alive);
+
+  internal::Strand& strand() const;
 
   std::shared_ptr<internal::SessionState> state_;
 };

@@ -1,0 +1,119 @@
+#include "client/cpp/batch.h"
+
+#include <algorithm>
+#include <memory>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "client/cpp/threads.h"
+
+namespace fp8d::client::internal {
+namespace {
+
+// Bounds on the bytes around a tensor's elements: its tags, lengths, buffer id, counts and
+// statistics. A dimension and its stride take up to two 10-byte varints.
+constexpr uint64_t kTensorOverhead = 192;
+constexpr uint64_t kDimensionOverhead = 20;
+// The bytes that one call stages. Copies on a GPU are too fast to gain from small waves.
+constexpr uint64_t kHostWaveBytes = uint64_t{64} << 20;
+constexpr uint64_t kGpuWaveBytes = uint64_t{1} << 30;
+// One wave's upload overlaps another's kernels and download.
+constexpr size_t kWavesInFlight = 2;
+
+struct Wave {
+  size_t begin = 0;
+  size_t end = 0;
+  uint64_t request_bytes = 0;
+  uint64_t response_bytes = 0;
+  uint64_t staged_bytes = 0;
+};
+
+// An item that lies in shared memory stages nothing, and its results stay where they are written.
+uint64_t StagedBytes(const Workspace* workspace, const Cost& cost) {
+  const TensorView* input = cost.first_input;
+  if (workspace != nullptr && input != nullptr && workspace->Holds(*input)) return 0;
+  return cost.request.payload + cost.response.payload;
+}
+
+std::vector<Wave> PlanWaves(const Origin& origin, std::span<const Cost> costs, uint64_t room) {
+  const Connection& connection = *origin.connection();
+  const std::shared_ptr<Workspace> workspace = origin.workspace();
+  // Leaves most of a small quota to the session's layers.
+  const uint64_t quota_share = connection.limits().max_session_bytes / (4 * kWavesInFlight);
+  std::vector<Wave> waves;
+  for (size_t i = 0; i < costs.size(); ++i) {
+    const Cost& cost = costs[i];
+    const uint64_t staged = StagedBytes(workspace.get(), cost);
+    const bool on_gpu = connection.may_share() && cost.first_input && cost.first_input->gpu;
+    const uint64_t limit = std::min(quota_share, on_gpu ? kGpuWaveBytes : kHostWaveBytes);
+    const auto has_room = [&](const Wave& wave) {
+      return wave.end - wave.begin < connection.limits().max_call_tensors &&
+             wave.request_bytes + cost.request.fixed <= room &&
+             wave.response_bytes + cost.response.fixed <= room &&
+             (staged == 0 || wave.staged_bytes + staged <= limit);
+    };
+    if (waves.empty() || !has_room(waves.back())) waves.push_back({.begin = i});
+    Wave& wave = waves.back();
+    wave.end = i + 1;
+    wave.request_bytes += cost.request.fixed;
+    wave.response_bytes += cost.response.fixed;
+    wave.staged_bytes += staged;
+  }
+  return waves;
+}
+
+}  // namespace
+
+absl::Status Load::AddPayload(const Shape& shape, size_t element_size) {
+  ABSL_ASSIGN_OR_RETURN(const size_t size, ByteSize(shape, element_size));
+  fixed += kTensorOverhead + kDimensionOverhead * shape.size();
+  payload += size;
+  return absl::OkStatus();
+}
+
+absl::Status Load::AddInline(const Shape& shape, size_t element_size) {
+  Load tensor;
+  ABSL_RETURN_IF_ERROR(tensor.AddPayload(shape, element_size));
+  fixed += tensor.fixed + tensor.payload;
+  return absl::OkStatus();
+}
+
+absl::Status Cost::AddInput(std::string_view role, const TensorView& view) {
+  ABSL_RETURN_IF_ERROR(view.Validate()).SetPrepend() << role << ": ";
+  if (first_input == nullptr) first_input = &view;
+  return request.AddPayload(view.shape, ElementSize(view.dtype));
+}
+
+absl::Status ForEachCall(
+    Origin& origin, std::span<const Cost> costs,
+    absl::FunctionRef<absl::Status(Transfer& transfer, size_t begin, size_t end)> call) {
+  const ScopedDeadline deadline(origin.connection()->options().call_timeout);
+  const uint64_t room = origin.connection()->message_room();
+  for (const Cost& cost : costs) {
+    if (const uint64_t fixed = std::max(cost.request.fixed, cost.response.fixed); fixed > room) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          "what cannot travel through a buffer (names, shapes, given scales, the gradients of "
+          "biases and norms) takes ",
+          fixed, " bytes, but a message has room for ", room, "; raise --max_message_bytes"));
+    }
+  }
+  const std::vector<Wave> waves = PlanWaves(origin, costs, room);
+  return ParallelFor(waves.size(), kWavesInFlight, [&](size_t index, size_t) {
+    const Wave& wave = waves[index];
+    return origin.Persevere([&]() -> absl::Status {
+      Transfer transfer(origin, room - wave.request_bytes, room - wave.response_bytes,
+                        wave.staged_bytes);
+      ABSL_RETURN_IF_ERROR(call(transfer, wave.begin, wave.end));
+      return transfer.Finish();
+    });
+  });
+}
+
+absl::Status OneCall(const SessionState& session, const Cost& cost,
+                     absl::FunctionRef<absl::Status(Transfer& transfer)> call) {
+  return ForEachCall(session.origin, {&cost, 1},
+                     [call](Transfer& transfer, size_t, size_t) { return call(transfer); });
+}
+
+}  // namespace fp8d::client::internal

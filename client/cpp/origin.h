@@ -1,0 +1,67 @@
+#ifndef FP8D_CLIENT_CPP_ORIGIN_H_
+#define FP8D_CLIENT_CPP_ORIGIN_H_
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "client/cpp/connection.h"
+#include "client/cpp/threads.h"
+#include "client/cpp/workspace.h"
+
+namespace fp8d::client::internal {
+
+// Whose calls they are: a session's, or a client's. Buffers need a session, so a client opens a
+// hidden one when it first needs them. Thread-safe.
+class Origin {
+ public:
+  explicit Origin(std::shared_ptr<Connection> connection);
+  Origin(std::shared_ptr<Connection> connection, const SessionInfo& session);
+
+  const std::shared_ptr<Connection>& connection() const { return connection_; }
+  // Empty for a client.
+  const std::string& session_id() const { return session_id_; }
+
+  // Null while a client has no hidden session.
+  std::shared_ptr<Workspace> workspace() const;
+  absl::StatusOr<std::shared_ptr<Workspace>> OpenWorkspace();
+
+  // Runs `work`, and once more if it found that the server has lost the hidden session.
+  absl::Status Persevere(absl::FunctionRef<absl::Status()> work);
+
+  // As the methods of Client and Session.
+  absl::StatusOr<TransportChoice> ChooseTransport(const std::optional<Gpu>& gpu);
+  absl::StatusOr<Tensor> Empty(DType dtype, Shape shape, const std::optional<Gpu>& gpu);
+  void Trim();
+
+  // Whether calls may go on without the workspace that OpenWorkspace() refused with `cause`.
+  bool CanDoWithout(const absl::Status& cause) const;
+
+ private:
+  void Forget(const std::shared_ptr<Workspace>& hidden);
+
+  const std::shared_ptr<Connection> connection_;
+  const std::string session_id_;
+  mutable absl::Mutex mutex_;
+  std::shared_ptr<Workspace> workspace_ ABSL_GUARDED_BY(mutex_);
+};
+
+// What a Session shares with its layers, blocks, handles and tensors.
+struct SessionState {
+  const std::shared_ptr<Connection> connection;
+  const std::string id;
+  std::atomic<uint64_t> step;
+  std::atomic<bool> owned;
+  std::atomic<Ticker::Ticket> renewal;
+  mutable Origin origin;
+  Strand strand;
+};
+
+}  // namespace fp8d::client::internal
+
+#endif  // FP8D_CLIENT_CPP_ORIGIN_H_
