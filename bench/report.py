@@ -13,7 +13,8 @@ Row = Mapping[str, Cell]
 def _format(heading: str, cell: Cell) -> str:
     if cell is None or isinstance(cell, str):
         return cell or ""
-    digits = 0 if heading == "GB/s" else 1 if heading.endswith("µs") else 2
+    whole = isinstance(cell, int) or (heading == "GB/s" and cell >= 100)
+    digits = 0 if whole else 1 if heading.endswith("µs") else 2
     return f"{cell:.{digits}f}"
 
 

@@ -43,7 +43,7 @@ struct Shim {
   absl::Status Open(bool gpu, [[maybe_unused]] void* cuda_stream) {
     if (!gpu) {
       backend = cpu::NewBackend();
-      ABSL_ASSIGN_OR_RETURN(stream, backend->NewStream());
+      ABSL_ASSIGN_OR_RETURN(stream, backend->NewStream(Priority::kNormal));
       return absl::OkStatus();
     }
     ABSL_ASSIGN_OR_RETURN(backend, cuda::NewBackend(0));

@@ -71,6 +71,7 @@ class Kernels:
 
     def __init__(self, operation: Operation, sets: Sequence[Inputs]) -> None:
         self._operation = operation
+        self._inputs = sets  # The jobs point into them.
         self._outputs = [_outputs(operation, inputs) for inputs in sets]
         self._jobs = (_Job * len(sets))()
         for job, inputs, outputs in zip(self._jobs, sets, self._outputs, strict=True):

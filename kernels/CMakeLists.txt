@@ -1,21 +1,26 @@
 find_package(TBB CONFIG REQUIRED)
 find_package(OpenBLAS CONFIG REQUIRED)
 
+add_library(fp8d_shared_memory STATIC shared_memory.cc)
+target_link_libraries(fp8d_shared_memory PUBLIC absl::statusor PRIVATE absl::strings)
+
 add_library(fp8d_kernels_cpu STATIC
   cpu/backend.cc cpu/cast.cc cpu/context.cc cpu/convert.cc cpu/matmul.cc cpu/source.cc cpu/spans.cc)
 # A fused multiply-add rounds once where the arithmetic says twice.
 target_compile_options(fp8d_kernels_cpu PRIVATE -O3 -fopenmp-simd -ffp-contract=off)
 target_include_directories(fp8d_kernels_cpu SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
 target_link_libraries(fp8d_kernels_cpu
-  PUBLIC absl::statusor PRIVATE absl::strings TBB::tbb ${OpenBLAS_LIBRARIES})
+  PUBLIC absl::statusor PRIVATE fp8d_shared_memory absl::strings TBB::tbb ${OpenBLAS_LIBRARIES})
 
 if(FP8D_CUDA)
   add_library(fp8d_kernels_cuda STATIC
-    cuda/cast_training.cu cuda/cast_tiles.cu cuda/cast_rows.cu cuda/cast_flat.cu cuda/convert.cu cuda/moments.cu
-    cuda/statistics.cu cuda/backend.cc cuda/launches.cc cuda/matmul.cc cuda/stream.cc)
+    cuda/cast_training.cu cuda/cast_tiles.cu cuda/cast_rows.cu cuda/cast_flat.cu
+    cuda/dense_rows.cu cuda/dense_tiles.cu cuda/convert.cu cuda/moments.cu
+    cuda/statistics.cu cuda/backend.cc cuda/launches.cc cuda/matmul.cc cuda/shared_memory.cc
+    cuda/stream.cc)
   target_compile_options(fp8d_kernels_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all,-compress-mode=size>)
   target_link_libraries(fp8d_kernels_cuda PRIVATE
-    CUDA::cudart_static absl::status_macros absl::strings ${CMAKE_DL_LIBS})
+    fp8d_shared_memory CUDA::cudart_static absl::status_macros absl::strings ${CMAKE_DL_LIBS})
 else()
   add_library(fp8d_kernels_cuda STATIC cuda/absent.cc)
 endif()

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/jobs.h"
+#include "kernels/shared_memory.h"
 #include "kernels/timeline.h"
 
 namespace fp8d {
@@ -43,6 +44,9 @@ enum class MemorySpace {
   kStaging,
 };
 
+// A GPU starts an urgent stream's blocks ahead of those that other kernels have yet to start.
+enum class Priority { kNormal, kUrgent };
+
 // One device. Thread-safe; it must outlive its streams and its memory.
 class Backend {
  public:
@@ -51,6 +55,8 @@ class Backend {
   // "cpu" or "cuda:N".
   virtual std::string name() const = 0;
   virtual std::string description() const = 0;
+  // A GPU's 16 bytes; empty for the CPU.
+  virtual std::string uuid() const = 0;
   virtual size_t memory_bytes() const = 0;
   // If true, device memory is host memory and nothing needs staging.
   virtual bool is_host() const = 0;
@@ -58,11 +64,18 @@ class Backend {
   // Slow; callers keep a pool. The memory is aligned to 256 bytes and not zeroed.
   virtual absl::StatusOr<void*> Allocate(MemorySpace space, size_t bytes) = 0;
   virtual void Free(MemorySpace space, void* memory) = 0;
+  // Slow. `bytes` is a multiple of the space's granule. Kernels can reach shared staging memory
+  // too.
+  virtual absl::StatusOr<std::shared_ptr<const SharedMemory>> Share(MemorySpace space,
+                                                                    size_t bytes) = 0;
+
+  // As Stream::Copy() and Finish(), on no stream.
+  virtual absl::Status Copy(void* to, const void* from, size_t bytes) = 0;
 
   // The size of Target::scratch, which is of the order of the scales.
   virtual size_t ScratchBytes(int64_t rows, int64_t cols, Group group) const = 0;
 
-  virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream() = 0;
+  virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream(Priority priority) = 0;
 };
 
 }  // namespace fp8d

@@ -74,6 +74,7 @@ class CpuBackend final : public Backend {
     return absl::StrCat(context_.threads, context_.threads == 1 ? " thread, " : " threads, ",
                         context_.loops->instruction_set);
   }
+  std::string uuid() const override { return ""; }
   size_t memory_bytes() const override { return sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE); }
   bool is_host() const override { return true; }
 
@@ -88,12 +89,20 @@ class CpuBackend final : public Backend {
     return memory;
   }
   void Free(MemorySpace, void* memory) override { std::free(memory); }
+  absl::StatusOr<std::shared_ptr<const SharedMemory>> Share(MemorySpace, size_t bytes) override {
+    return NewSharedHostMemory(bytes);
+  }
+
+  absl::Status Copy(void* to, const void* from, size_t bytes) override {
+    std::memcpy(to, from, bytes);
+    return absl::OkStatus();
+  }
 
   size_t ScratchBytes(int64_t rows, int64_t cols, Group group) const override {
     return CastScratchBytes(rows, cols, group);
   }
 
-  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override {
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream(Priority) override {
     return std::make_unique<CpuStream>(context_);
   }
 

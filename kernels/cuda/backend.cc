@@ -5,6 +5,7 @@
 #include "absl/status/status_macros.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/launches.h"
+#include "kernels/cuda/shared_memory.h"
 #include "kernels/cuda/stream.h"
 
 namespace fp8d::cuda {
@@ -13,10 +14,14 @@ namespace {
 class CudaBackend final : public Backend {
  public:
   CudaBackend(int device, const cudaDeviceProp& properties)
-      : device_(device), description_(properties.name), memory_bytes_(properties.totalGlobalMem) {}
+      : device_(device),
+        description_(properties.name),
+        uuid_(properties.uuid.bytes, sizeof properties.uuid.bytes),
+        memory_bytes_(properties.totalGlobalMem) {}
 
   std::string name() const override { return absl::StrCat("cuda:", device_); }
   std::string description() const override { return description_; }
+  std::string uuid() const override { return uuid_; }
   size_t memory_bytes() const override { return memory_bytes_; }
   bool is_host() const override { return false; }
 
@@ -37,15 +42,31 @@ class CudaBackend final : public Backend {
     space == MemorySpace::kStaging ? cudaFreeHost(memory) : cudaFree(memory);
   }
 
+  absl::StatusOr<std::shared_ptr<const SharedMemory>> Share(MemorySpace space,
+                                                            size_t bytes) override {
+    return (space == MemorySpace::kStaging ? ShareHostMemory : ShareDeviceMemory)(device_, bytes);
+  }
+
+  absl::Status Copy(void* to, const void* from, size_t bytes) override {
+    ABSL_RETURN_IF_ERROR(Check(cudaSetDevice(device_), "selecting the GPU"));
+    const absl::Status started =
+        Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread), "a copy");
+    ABSL_RETURN_IF_ERROR(Wait(device_, cudaStreamPerThread));
+    return started;
+  }
+
   size_t ScratchBytes(int64_t rows, int64_t cols, Group group) const override {
     return CastScratchBytes(rows, cols, group);
   }
 
-  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override { return cuda::NewStream(device_); }
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream(Priority priority) override {
+    return cuda::NewStream(device_, priority);
+  }
 
  private:
   const int device_;
   const std::string description_;
+  const std::string uuid_;
   const size_t memory_bytes_;
 };
 

@@ -39,8 +39,9 @@ FP8D_DEVICE float WarpSum(float value, int threads = kWarp) {
 // to a warp, or the whole block. Every thread of the block calls them, with `partials` that no
 // thread may still be reading.
 
-FP8D_DEVICE float2 SumPairs(float2 pair, int threads, float2 (&partials)[kWarp]) {
-  pair = {WarpSum(pair.x, threads), WarpSum(pair.y, threads)};
+// Unless `both`, x must be 0.
+FP8D_DEVICE float2 SumPairs(float2 pair, bool both, int threads, float2 (&partials)[kWarp]) {
+  pair = {both ? WarpSum(pair.x, threads) : 0, WarpSum(pair.y, threads)};
   if (threads <= kWarp) return pair;
   if (threadIdx.x % kWarp == 0) partials[threadIdx.x / kWarp] = pair;
   __syncthreads();

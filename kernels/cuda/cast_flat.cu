@@ -1,4 +1,4 @@
-// Amax and tensor-scaled casts of contiguous tensors, which the host presents as one row.
+// Amax and tensor-scaled casts of contiguous tensors.
 
 #include "kernels/cuda/block.cuh"
 #include "kernels/cuda/footprint.cuh"
@@ -9,23 +9,26 @@ namespace {
 
 template <DType kType, bool kAligned, bool kMeasure, bool kLone>
 __global__ void __launch_bounds__(kBlockThreads)
-    CastFlat(const __grid_constant__ Batch<CastTask> batch) {
+    CastFlat(const __grid_constant__ Batch<FlatTask> batch) {
   __shared__ float partials[kWarp];
   uint32_t block;
-  const CastTask& task = FindTask<kLone>(batch, block);
-  const Source& source = task.job.source;
-  const Target& target = task.job.target;
+  const FlatTask& task = FindTask<kLone>(batch, block);
+  const Target target{.rule = task.rule,
+                      .tensor_scale = task.tensor_scale,
+                      .scale = task.scale,
+                      .scale_inv = task.scale_inv,
+                      .tally = task.tally};
   const bool second_pass = !kMeasure && task.second_pass;
   if (second_pass) block = task.blocks - 1 - block;
 
   const RowPart<kAligned> where(
-      1, source.cols, 0, int64_t{block} * (kBlockThreads * kThreadElements) + threadIdx.x * kVec,
+      1, task.count, 0, int64_t{block} * (kBlockThreads * kThreadElements) + threadIdx.x * kVec,
       kBlockThreads * kVec);
-  uint8_t* const out = target.data.data;
+  uint8_t* const out = task.data;
   Tally* const tally = target.tally;
   const bool cast_follows = kMeasure && out != nullptr;
   Vec<kType> values[kVecsPerThread];
-  where.Load(source.input, CachePolicy::For(cast_follows && block >= task.keep_from), values);
+  where.Load({task.input, 0}, CachePolicy::For(false), values);
 
   if constexpr (kMeasure) {
     where.Mask(values);

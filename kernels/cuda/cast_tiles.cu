@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kBlockThreads, BlocksPerSm(kType, kProducer, (
   const Visit visit = Schedule(task, block);
   const Patch<kAligned> where = PatchOf<kAligned>(task.job.source, visit);
   Values<kType, kProducer> patch[kVec];
-  Evaluate<kType, kProducer>(task.job.source, where, PolicyOf(task, visit, block), patch);
+  Evaluate<kType, kProducer>(task.job.source, where, PolicyOf(task, visit), patch);
   if (task.strip_tiles != 0 && !visit.measure) AwaitStrip(task, visit);
   const float amax = Screen(patch, visit.measure ? nullptr : target.tally);
   if (visit.measure) {

@@ -45,7 +45,7 @@ __global__ void __launch_bounds__(kBlockThreads, (Values<kType, kProducer>::kSiz
   const Source& source = job.source;
   const Visit visit = Schedule(task, blockIdx.x);
   const Patch<kAligned> where = PatchOf<kAligned>(source, visit);
-  const CachePolicy policy = PolicyOf(task, visit, blockIdx.x);
+  const CachePolicy policy = PolicyOf(task, visit);
 
   Values<kType, kProducer> patch[kVec];
   if constexpr (kProducer == Producer::kSwiGluBackward) {

@@ -72,9 +72,10 @@ FP8D_DEVICE void StoreWhole(void* data, int64_t index, const Vec<kType>& vec) {
 }
 
 // A warp takes a chunk of a row.
-template <DType kFrom, DType kTo, bool kLone, int kCount = kVecsPerThread>
+template <DType kFrom, DType kTo, bool kLone>
 __global__ void __launch_bounds__(kBlockThreads, 4)
     Convert(const __grid_constant__ Batch<ConvertTask> batch) {
+  constexpr int kCount = kVecsPerThread;
   uint32_t block;
   const ConvertTask& task = FindTask<kLone>(batch, block);
   const ConvertJob& job = task.job;
@@ -129,14 +130,44 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   }
 }
 
+// For one aligned row of whole blocks, with one scale and no bias.
+template <DType kFrom, DType kTo, int kCount>
+__global__ void __launch_bounds__(kBlockThreads)
+    DequantizeDense(const __grid_constant__ Batch<ConvertTask> batch) {
+  const ConvertJob& job = batch.lone.job;
+  const int64_t first = (int64_t{blockIdx.x} * kCount * kBlockThreads + threadIdx.x) * kVec;
+  const auto index = [first](int v) { return first + v * kBlockThreads * kVec; };
+  Packed<kFrom> packed[kCount];
+#pragma unroll
+  for (int v = 0; v < kCount; ++v) {
+    packed[v] = Packed<kFrom>::Load(static_cast<const uint8_t*>(job.input.data) + index(v));
+  }
+  const float factor = __ldg(job.input.scale_inv);
+#pragma unroll
+  for (int v = 0; v < kCount; ++v) {
+    StoreWhole(job.output.data, index(v),
+               Generate<kTo>([&](int i) { return __fmul_rn(packed[v][i], factor); }));
+  }
+}
+
 }  // namespace
 
-Functions ConvertKernel(DType from, DType to, bool small) {
+Functions DenseDequantizeKernel(DType from, DType to, bool small) {
+  using enum DType;
+  return Switch<kE4M3, kE5M2>(from, [&](auto from_type) {
+    return Switch<kFp32, kBf16, kFp16>(to, [&](auto to_type) {
+      constexpr DType kFrom = decltype(from_type)::value;
+      return Single(small ? DequantizeDense<kFrom, to_type(), 1>
+                          : DequantizeDense<kFrom, to_type(), kVecsPerThread>);
+    });
+  });
+}
+
+Functions ConvertKernel(DType from, DType to) {
   using enum DType;
   return Switch<kFp32, kBf16, kFp16, kE4M3, kE5M2>(from, [&](auto from_type) {
     return Switch<kFp32, kBf16, kFp16>(to, [&](auto to_type) {
       constexpr DType kFrom = decltype(from_type)::value;
-      if (small) return Single(Convert<kFrom, to_type(), true, 1>);
       return Twins(Convert<kFrom, to_type(), false>, Convert<kFrom, to_type(), IsFp8(kFrom)>);
     });
   });

@@ -8,8 +8,8 @@
 namespace fp8d::cuda {
 
 // kVectors vectors, the first at (row, col). They lie one under another if kDown, and otherwise
-// `col_step` apart along a row.
-template <int kVectors, bool kDown, bool kAligned>
+// `col_step` apart along a row. With kWhole, all are known to lie within the matrix.
+template <int kVectors, bool kDown, bool kAligned, bool kWhole = false>
 struct Footprint {
   static constexpr int kCount = kVectors;
   static constexpr bool kIsAligned = kAligned;
@@ -36,8 +36,10 @@ struct Footprint {
   }
   // The elements from vector v to the end of its row. It may be far below 0, or above 8.
   FP8D_DEVICE int Count(int v) const {
+    if (kWhole) return kVec;
     return (kDown ? v : 0) < rows_left ? cols_left - (kDown ? 0 : v * col_step) : -kTile;
   }
+  FP8D_DEVICE bool HasRow() const { return kWhole || rows_left > 0; }
   FP8D_DEVICE bool IsWhole() const { return Count(kCount - 1) >= kVec; }
 
   // What lies outside the matrix is garbage until Mask().
@@ -98,6 +100,9 @@ struct Footprint {
 
 template <bool kAligned, int kVectors = kVecsPerThread>
 using RowPart = Footprint<kVectors, false, kAligned>;
+
+template <int kVectors>
+using WholeRowPart = Footprint<kVectors, false, true, true>;
 
 }  // namespace fp8d::cuda
 

@@ -31,6 +31,13 @@ inline absl::Status Check(cudaError_t error, std::string_view doing) {
           absl::StrCat(doing, ": ", cudaGetErrorString(error), " (", cudaGetErrorName(error), ")")};
 }
 
+// An error that comes from running work poisons the whole CUDA context, and is UNAVAILABLE.
+inline absl::Status Wait(int device, cudaStream_t stream) {
+  const absl::Status ran = Check(cudaStreamSynchronize(stream), "running kernels");
+  if (ran.ok()) return absl::OkStatus();
+  return absl::UnavailableError(absl::StrCat("cuda:", device, " has failed while ", ran.message()));
+}
+
 }  // namespace fp8d::cuda
 
 #endif  // FP8D_KERNELS_CUDA_HANDLES_H_

@@ -17,8 +17,6 @@ constexpr uint32_t kStripAcross = 2;
 constexpr uint32_t kLagSlack = 256;
 // Up to this size, a lone tensor's time is one thread's time, so each thread takes a single vector.
 constexpr int64_t kSmallElements = 1 << 20;
-// What a first pass over a whole tensor leaves in the L2 for the second.
-constexpr int64_t kKeptBytes = 16 << 20;
 
 template <typename Task>
 void Add(std::vector<Launch<Task>>& launches, const Task& task, Functions functions, Kernel label,
@@ -62,23 +60,37 @@ int64_t CountLines(int64_t rows, int64_t cols, Group group) {
   return group == kRowGroup || group == kColumnGroup ? group.Count(rows, cols) : 0;
 }
 
-// The first of a pass's blocks whose input the L2 should keep.
-uint32_t KeepFrom(const Source& source, uint32_t blocks) {
-  const int64_t bytes = source.rows * source.cols * SizeOf(source.dtype) * (source.second ? 2 : 1);
-  return static_cast<uint32_t>(blocks - std::min<int64_t>(blocks, kKeptBytes * blocks / bytes));
-}
-
 class CastPlanner {
  public:
   explicit CastPlanner(size_t job_count) : job_count_(job_count) {}
 
   void Plan(const CastJob& job) {
+    IsFlat(job) ? PlanFlat(job) : PlanMatrix(job);
+    if (job.error != nullptr) {
+      Add(after_, TaskOf(job), StatisticsKernel(VariantOf(job)), Kernel::kStatistics);
+    }
+  }
+
+  CastLaunches Finish() && {
+    std::ranges::move(flat_casts_, std::back_inserter(flat_before_));
+    std::ranges::move(casts_, std::back_inserter(before_));
+    std::ranges::move(after_, std::back_inserter(before_));
+    return {std::move(flat_before_), std::move(before_)};
+  }
+
+ private:
+  // With a block for each tile.
+  static CastTask TaskOf(const CastJob& job) {
+    const auto down = static_cast<uint32_t>(CeilDiv(job.source.rows, kTile));
+    const auto across = static_cast<uint32_t>(CeilDiv(job.source.cols, kTile));
+    return {.job = job, .blocks = down * across, .tiles_down = down, .tiles_across = across};
+  }
+
+  void PlanMatrix(const CastJob& job) {
     const Source& source = job.source;
     const Target& target = job.target;
     const Group group = target.layout.group;
-    CastTask task{.job = job,
-                  .tiles_down = static_cast<uint32_t>(CeilDiv(source.rows, kTile)),
-                  .tiles_across = static_cast<uint32_t>(CeilDiv(source.cols, kTile))};
+    CastTask task = TaskOf(job);
     const bool sums = job.sums || source.weight_gradient || source.bias_gradient;
     const bool backward = source.is_norm_backward() || source.producer == Producer::kSwiGluBackward;
     const bool training = job.twin || job.wide || sums || backward;
@@ -88,11 +100,9 @@ class CastPlanner {
                             (group.is_tensor() || group.row_shift == 0) &&
                             (!whole_rows || source.cols <= kMaxThreads * kThreadElements) &&
                             source.rows < std::numeric_limits<int32_t>::max();
-    if (IsFlat(job)) {
-      PlanFlat(task);
-    } else if (along_rows) {
+    if (along_rows) {
       PlanRows(task, whole_rows);
-    } else {
+    } else if (!PlanDenseTiles(task)) {
       PlanTiles(task, training);
     }
     if (source.has_moments() && (!along_rows || job.error != nullptr)) {
@@ -104,54 +114,91 @@ class CastPlanner {
       task.blocks = static_cast<uint32_t>(CeilDiv(source.cols, kWarp));
       Add(after_, task, ColumnSumsKernel(), Kernel::kColumnSums, kWarp, Sharing::kAlone);
     }
-    if (job.error != nullptr) {
-      task.blocks = task.tiles_down * task.tiles_across;
-      Add(after_, task, StatisticsKernel(VariantOf(job)), Kernel::kStatistics);
-    }
   }
 
-  std::vector<Launch<CastTask>> Finish() && {
-    std::ranges::move(casts_, std::back_inserter(before_));
-    std::ranges::move(after_, std::back_inserter(before_));
-    return std::move(before_);
-  }
-
- private:
   // Adds the amax pass that a dynamic tensor scale needs, and the cast.
   void AddPasses(CastTask task, Functions measure, Functions cast, int threads, Sharing sharing) {
     const Target& target = task.job.target;
     const bool two_passes = target.layout.group.is_tensor() && NeedsMeasuring(target);
     if (two_passes) {
       task.measure = true;
-      task.keep_from = KeepFrom(task.job.source, task.blocks);
       Add(before_, task, measure, Kernel::kAmax, threads, sharing);
-      before_.front().tasks.reserve(job_count_);  // Most batches are all of one kind.
       if (!target.has_payload()) return;
     }
     task.measure = false;
     task.second_pass = two_passes;
     Add(casts_, task, cast, KernelOf(task.job), threads, target ? sharing : Sharing::kAlone);
-    casts_.front().tasks.reserve(job_count_);
   }
 
-  void PlanFlat(CastTask task) {
-    Source& source = task.job.source;
-    source.cols *= std::exchange(source.rows, 1);
-    source.input.pitch = task.job.target.data.pitch = 0;
-    task.blocks = static_cast<uint32_t>(CeilDiv(source.cols, kBlockThreads * kThreadElements));
-    const Variant variant = VariantOf(task.job);
-    AddPasses(task, FlatKernel(variant, true), FlatKernel(variant, false), kBlockThreads,
-              Sharing::kFixedBlock);
+  void PlanFlat(const CastJob& job) {
+    const Source& source = job.source;
+    const Target& target = job.target;
+    FlatTask task{source.input.data, source.rows * source.cols, target.data.data,
+                  target.scale,      target.scale_inv,          target.tally,
+                  target.rule,       target.tensor_scale};
+    task.blocks = static_cast<uint32_t>(CeilDiv(task.count, kBlockThreads * kThreadElements));
+    const Variant variant{
+        source.dtype, Producer::kNone,
+        IsAligned(task.input, 0, SizeOf(source.dtype)) && IsAligned(task.data, 0, 1)};
+    if (target.is_dynamic()) {
+      Add(flat_before_, task, FlatKernel(variant, true), Kernel::kAmax);
+      if (task.data == nullptr) return;
+      task.second_pass = true;
+    }
+    Add(flat_casts_, task, FlatKernel(variant, false), Kernel::kCast);
+  }
+
+  bool MayBeDense(const CastJob& job) const {
+    const auto is_bf16 = [](ColumnVector vector) {
+      return !vector || vector.dtype == DType::kBf16;
+    };
+    return job_count_ == 1 && job.source.dtype == DType::kBf16 && is_bf16(job.source.weight) &&
+           is_bf16(job.source.bias) && (!job.wide || job.wide_dtype == DType::kBf16) &&
+           job.target.group_scales == nullptr && VariantOf(job).aligned;
+  }
+
+  bool PlanDenseRows(CastTask task) {
+    const Source& source = task.job.source;
+    const bool small =
+        source.rows * source.cols <= kSmallElements && source.cols <= kMaxThreads * kVec;
+    const int64_t per_thread = small ? kVec : kThreadElements;
+    const int64_t threads = source.cols / per_thread;
+    if (!MayBeDense(task.job) || source.cols % (kWarp * per_thread) != 0 || threads > kMaxThreads ||
+        (!small && threads < 2 * kWarp)) {  // An SM holds too few blocks of one warp.
+      return false;
+    }
+    const Functions kernel = DenseRowsKernel(task.job, small);
+    if (kernel.lone == nullptr) return false;
+    task.blocks = static_cast<uint32_t>(source.rows);
+    AddPasses(task, kernel, kernel, static_cast<int>(threads), Sharing::kAlone);
+    return true;
+  }
+
+  bool PlanDenseTiles(CastTask task) {
+    const CastJob& job = task.job;
+    const Source& source = job.source;
+    const int halves = source.producer == Producer::kSwiGluBackward ? 2 : 1;
+    if (!MayBeDense(job) || !job.target.transposed || !job.target.layout.group.is_tensor() ||
+        job.twin || job.wide || job.sums || source.has_moments() || source.rows % kTile != 0 ||
+        source.cols % (halves * kTile) != 0) {
+      return false;
+    }
+    // A small tensor gains more from measuring within the launch of its cast.
+    if (job.target.is_dynamic() && source.rows * source.cols <= kSmallElements) return false;
+    task.tiles_across /= halves;
+    task.blocks /= halves;
+    const Format format = job.target.rule.format;
+    AddPasses(task, DenseTilesKernel(source.producer, format, true),
+              DenseTilesKernel(source.producer, format, false), kBlockThreads, Sharing::kAlone);
+    return true;
   }
 
   void PlanRows(CastTask task, bool whole_rows) {
     const Source& source = task.job.source;
     const Variant variant = VariantOf(task.job);
-    const bool small = job_count_ == 1 && variant.aligned &&
-                       source.rows * source.cols <= kSmallElements &&
-                       source.cols <= kMaxThreads * kVec;
-    const Functions kernel = small ? SmallRowsKernel(variant) : RowsKernel(variant);
-    const int64_t needed = CeilDiv(source.cols, small ? kVec : kThreadElements);
+    if (PlanDenseRows(task)) return;
+    const Functions kernel = RowsKernel(variant);
+    const int64_t needed = CeilDiv(source.cols, kThreadElements);
     if (whole_rows && needed > kWarp) {
       task.blocks = static_cast<uint32_t>(source.rows);
       return AddPasses(task, kernel, kernel, static_cast<int>(RoundUp(needed, kWarp)),
@@ -168,13 +215,12 @@ class CastPlanner {
 
   void PlanTiles(CastTask task, bool training) {
     const CastJob& job = task.job;
-    const uint32_t tiles = task.blocks = task.tiles_down * task.tiles_across;
+    const uint32_t tiles = task.blocks;
     if (NeedsMeasuring(job.target) || NeedsMeasuring(job.twin)) {
       const Target& measured = NeedsMeasuring(job.target) ? job.target : job.twin;
       const Group group = measured.layout.group;
       if (group.is_tensor() || (NeedsMeasuring(job.target) && NeedsMeasuring(job.twin))) {
         task.strip_tiles = tiles;
-        task.keep_from = KeepFrom(job.source, tiles);
       } else if (group == kColumnGroup) {
         task.strip_across = std::min(kStripAcross, task.tiles_across);
         task.strip_tiles = task.strip_across * task.tiles_down;
@@ -192,6 +238,8 @@ class CastPlanner {
   }
 
   const size_t job_count_;
+  std::vector<Launch<FlatTask>> flat_before_;
+  std::vector<Launch<FlatTask>> flat_casts_;
   std::vector<Launch<CastTask>> before_;
   std::vector<Launch<CastTask>> casts_;
   std::vector<Launch<CastTask>> after_;
@@ -204,7 +252,7 @@ size_t CastScratchBytes(int64_t rows, int64_t cols, Group group) {
   return lines * sizeof(float) + (CeilDiv(lines, kTile) + 1) * sizeof(uint32_t);
 }
 
-std::vector<Launch<CastTask>> PlanLaunches(std::span<const CastJob> jobs) {
+CastLaunches PlanLaunches(std::span<const CastJob> jobs) {
   CastPlanner planner(jobs.size());
   for (const CastJob& job : jobs) planner.Plan(job);
   return std::move(planner).Finish();
@@ -219,16 +267,24 @@ std::vector<Launch<ConvertTask>> PlanLaunches(std::span<const ConvertJob> jobs) 
       job.cols *= std::exchange(job.rows, 1);
       input.row_stride = job.output.pitch = 0;
     }
-    const bool small = jobs.size() == 1 && job.rows * job.cols <= kSmallElements;
-    const int64_t chunks = CeilDiv(job.cols, kWarp * (small ? kVec : kThreadElements));
-    const ConvertTask task{
+    const int64_t chunks = CeilDiv(job.cols, kWarp * kThreadElements);
+    ConvertTask task{
         .job = job,
         .blocks = static_cast<uint32_t>(CeilDiv(job.rows * chunks, kBlockThreads / kWarp)),
         .chunks = static_cast<uint32_t>(chunks),
         .aligned = input.col_stride == 1 &&
                    IsAligned(input.data, input.row_stride, SizeOf(input.dtype)) &&
                    IsAligned(job.output.data, job.output.pitch, SizeOf(job.output_dtype))};
-    Add(launches, task, ConvertKernel(input.dtype, job.output_dtype, small), KernelOf(job));
+    Functions kernel = ConvertKernel(input.dtype, job.output_dtype);
+    const bool small = job.cols <= kSmallElements;
+    const int64_t block_elements = kBlockThreads * (small ? kVec : kThreadElements);
+    if (jobs.size() == 1 && task.aligned && job.rows == 1 && job.cols % block_elements == 0 &&
+        IsFp8(input.dtype) && input.layout.group.is_tensor() && input.scale_inv != nullptr &&
+        !job.bias) {
+      task.blocks = static_cast<uint32_t>(job.cols / block_elements);
+      kernel = DenseDequantizeKernel(input.dtype, job.output_dtype, small);
+    }
+    Add(launches, task, kernel, KernelOf(job));
   }
   return launches;
 }

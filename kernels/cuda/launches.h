@@ -29,10 +29,15 @@ struct Launch {
   std::vector<Task> tasks;
 };
 
+struct CastLaunches {
+  std::vector<Launch<FlatTask>> flat;
+  std::vector<Launch<CastTask>> others;
+};
+
 size_t CastScratchBytes(int64_t rows, int64_t cols, Group group);
 
 // The launches must run in the order returned.
-std::vector<Launch<CastTask>> PlanLaunches(std::span<const CastJob> jobs);
+CastLaunches PlanLaunches(std::span<const CastJob> jobs);
 std::vector<Launch<ConvertTask>> PlanLaunches(std::span<const ConvertJob> jobs);
 
 }  // namespace fp8d::cuda

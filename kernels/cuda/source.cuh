@@ -91,6 +91,8 @@ FP8D_DEVICE float Sigmoid(float x) {
   return result;
 }
 
+FP8D_DEVICE float SwiGlu(float gate, float up) { return gate * Sigmoid(gate) * up; }
+
 // A plain source stays in its own type; a producer gives fp32.
 template <DType kType, Producer kProducer>
 using Values = Vec<kProducer == Producer::kNone ? kType : DType::kFp32>;
@@ -103,7 +105,7 @@ FP8D_DEVICE void Evaluate(const Source& source, const Where& where, CachePolicy 
     where.Load(source.input, policy, values);
   } else if constexpr (kProducer == Producer::kSwiGlu) {
     LoadBoth<kType>(source, where, policy, values,
-                    [](float gate, float up) { return gate * Sigmoid(gate) * up; });
+                    [](float gate, float up) { return SwiGlu(gate, up); });
   } else {
     LoadSum<kType>(source, where, policy, /*store=*/false, values);
 #pragma unroll

@@ -81,7 +81,11 @@ class CudaStream final : public Stream {
     Do([&] { return Check(cudaMemsetAsync(device, 0, bytes, stream_), "zeroing memory"); });
   }
 
-  void Cast(std::span<const CastJob> jobs) override { LaunchAll(PlanLaunches(jobs)); }
+  void Cast(std::span<const CastJob> jobs) override {
+    const CastLaunches launches = PlanLaunches(jobs);
+    LaunchAll(launches.flat);
+    LaunchAll(launches.others);
+  }
   void Convert(std::span<const ConvertJob> jobs) override { LaunchAll(PlanLaunches(jobs)); }
 
   void Matmul(const MatmulJob& job) override {
@@ -103,12 +107,7 @@ class CudaStream final : public Stream {
     const auto launches = std::exchange(launches_, {});
     events_used_ = 0;
     tasks_.Reset();
-    // An error that comes from running work poisons the whole CUDA context.
-    if (const absl::Status ran = Check(cudaStreamSynchronize(stream_), "running kernels");
-        !ran.ok()) {
-      return absl::UnavailableError(
-          absl::StrCat("cuda:", device_, " has failed while ", ran.message()));
-    }
+    ABSL_RETURN_IF_ERROR(Wait(device_, stream_));
     ABSL_RETURN_IF_ERROR(launched);
     Timeline timeline;
     for (const size_t event : marks) timeline.marks.push_back(Seconds(0, event));
@@ -202,12 +201,13 @@ class CudaStream final : public Stream {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Stream>> NewStream(int device) {
+absl::StatusOr<std::unique_ptr<Stream>> NewStream(int device, Priority priority) {
   ABSL_RETURN_IF_ERROR(Check(cudaSetDevice(device), "selecting the GPU"));
   ABSL_ASSIGN_OR_RETURN(auto multiplier, Multiplier::Create());
   cudaStream_t stream = nullptr;
-  ABSL_RETURN_IF_ERROR(
-      Check(cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking), "making a stream"));
+  ABSL_RETURN_IF_ERROR(Check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
+                                                          priority == Priority::kUrgent ? -1 : 0),
+                             "making a stream"));
   return std::make_unique<CudaStream>(device, stream, OwnedStream(stream), std::move(multiplier));
 }
 

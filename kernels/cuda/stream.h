@@ -11,7 +11,7 @@ struct CUstream_st;
 namespace fp8d::cuda {
 
 // A stream of GPU `device` that times each launch with CUDA events.
-absl::StatusOr<std::unique_ptr<Stream>> NewStream(int device);
+absl::StatusOr<std::unique_ptr<Stream>> NewStream(int device, Priority priority);
 
 // Launches on the caller's stream and records no events, so that a graph can capture the work.
 absl::StatusOr<std::unique_ptr<Stream>> BorrowStream(int device, CUstream_st* stream);

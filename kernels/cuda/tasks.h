@@ -31,6 +31,23 @@ struct Batch {
   Task lone;
 };
 
+// A contiguous tensor with one scale. It is a tenth the size of a CastTask, since batches hold
+// hundreds and the host writes them out for every call.
+struct FlatTask {
+  const void* input = nullptr;
+  int64_t count = 0;
+  // These are as in Target.
+  uint8_t* data = nullptr;
+  float* scale = nullptr;
+  float* scale_inv = nullptr;
+  Tally* tally = nullptr;
+  ScaleRule rule;
+  float tensor_scale = 0;
+  // These are as in CastTask.
+  uint32_t blocks = 0;
+  bool second_pass = false;
+};
+
 struct CastTask {
   CastJob job;
   uint32_t blocks = 0;
@@ -52,8 +69,6 @@ struct CastTask {
   uint32_t lag = 0;
 
   uint32_t* strip_counts = nullptr;
-  // A first pass asks the L2 to keep only what its blocks read from this one on.
-  uint32_t keep_from = 0;
 };
 
 // Whether the tile kernels must visit a group's tiles once before they can cast any.
@@ -87,18 +102,25 @@ struct Functions {
   const void* lone;
 };
 
-// All take a Batch<CastTask> but the last.
+// For a Batch<FlatTask>.
 Functions FlatKernel(Variant variant, bool measure);
+
+// For a Batch<CastTask>.
 Functions RowsKernel(Variant variant);
-// For a lone, aligned task: each thread takes one vector.
-Functions SmallRowsKernel(Variant variant);
+// These two are for a lone, aligned bf16 task with no ragged edge. The first is null for a job that
+// it lacks; with `small`, each thread takes one vector.
+Functions DenseRowsKernel(const CastJob& job, bool small);
+Functions DenseTilesKernel(Producer producer, Format format, bool measure);
 Functions TilesKernel(Variant variant);
 // For a lone task. Only this one has twins, column sums and the backward producers.
 Functions TrainingTilesKernel(Variant variant);
 Functions ColumnSumsKernel();
 Functions MomentsKernel(Variant variant);
 Functions StatisticsKernel(Variant variant);
-Functions ConvertKernel(DType from, DType to, bool small);
+
+// For a Batch<ConvertTask>.
+Functions ConvertKernel(DType from, DType to);
+Functions DenseDequantizeKernel(DType from, DType to, bool small);
 
 }  // namespace fp8d::cuda
 

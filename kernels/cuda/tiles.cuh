@@ -103,8 +103,9 @@ FP8D_DEVICE Patch<kAligned> PatchOf(const Source& source, Visit visit) {
           visit.col() + threadIdx.x % kPatches * kVec};
 }
 
-FP8D_DEVICE CachePolicy PolicyOf(const CastTask& task, Visit visit, uint32_t block) {
-  return CachePolicy::For(visit.measure && block >= task.keep_from);
+// Only a strip is marked to stay. Of a whole tensor, the L2 keeps more of the end if none of it is.
+FP8D_DEVICE CachePolicy PolicyOf(const CastTask& task, Visit visit) {
+  return CachePolicy::For(visit.measure && 2 * task.strip_tiles != task.blocks);
 }
 
 // The groups of one target within one tile.
@@ -238,7 +239,7 @@ FP8D_DEVICE uint4 Transpose4x4(uint32_t a, uint32_t b, uint32_t c, uint32_t d) {
 
 // Transposes each patch in registers, and trades patches across the tile's diagonal through shared
 // memory, so that 16 threads store 128 contiguous bytes. The XOR keeps the banks apart.
-template <bool kAligned>
+template <typename Where>
 FP8D_DEVICE void StoreTransposed(const uint2 (&rows)[kVec], const Source& source, Visit visit,
                                  Rows<uint8_t> out, Shared& shared) {
   const uint32_t x = threadIdx.x % kPatches;
@@ -258,7 +259,7 @@ FP8D_DEVICE void StoreTransposed(const uint2 (&rows)[kVec], const Source& source
   uint2 columns[kVec];
 #pragma unroll
   for (int i = 0; i < kVec; ++i) columns[i] = shared.transposed[y * kVec + i][x ^ y];
-  Patch<kAligned>(source.cols, source.rows, visit.col() + y * kVec, visit.row() + x * kVec)
+  Where(source.cols, source.rows, visit.col() + y * kVec, visit.row() + x * kVec)
       .StoreBytes(out, columns);
 }
 
@@ -283,7 +284,7 @@ FP8D_DEVICE void CastTile(const CastTask& task, const Target& target, Visit visi
   }
   if (target.data) where.StoreBytes(target.data, bytes);
   if (target.transposed) {
-    StoreTransposed<kAligned>(bytes, task.job.source, visit, target.transposed, shared);
+    StoreTransposed<Patch<kAligned>>(bytes, task.job.source, visit, target.transposed, shared);
   }
 }
 

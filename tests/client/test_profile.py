@@ -66,8 +66,8 @@ def test_parts_add_up_to_the_kernels(profile):
 
 
 def test_each_dynamic_operand_costs_an_amax_in_every_step(profile):
-    # Whole tiles, since a GPU measures a ragged operand within the launch of its cast.
-    sizes = ["--tokens=128", "--width=128", "--hidden=256", "--steps=3"]
+    # A GPU measures a small or ragged operand within the launch of its cast.
+    sizes = ["--tokens=1152", "--width=1024", "--hidden=1152", "--steps=2"]
     dynamic = []
     for count, operand in enumerate(["input", "weight", "grad"], 1):
         dynamic.append(f"--{operand}-scaling=dynamic")

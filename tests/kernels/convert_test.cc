@@ -71,5 +71,33 @@ TEST_P(Converts, RandomShapesStridesTypesAndGroups) {
   }
 }
 
+// A lone payload that fills whole blocks has a kernel of its own on a GPU.
+TEST_P(Converts, DensePayloads) {
+  for (const int64_t count : {2048, (1 << 20) + 8192}) {
+    for (const DType from : {DType::kE4M3, DType::kE5M2}) {
+      for (const DType to : kWideTypes) {
+        Bytes payload(count);
+        for (uint8_t& byte : payload) byte = static_cast<uint8_t>(Below(256));
+        const Bytes scale = Normal(DType::kFp32, 1, 0.1, 1.5);
+        Bytes expected(count * SizeOf(to));
+        auto* output = Poisoned<uint8_t>(expected.size());
+        stream().Convert({{{.rows = count / 64,
+                            .cols = 64,
+                            .input = {Upload(payload), from, 64, 1, Upload<float>(scale)},
+                            .output = {output, 64},
+                            .output_dtype = to}}});
+        const double factor = reference::Get(scale, DType::kFp32, 0);
+        for (int64_t i = 0; i < count; ++i) {
+          reference::Put(expected, to, i,
+                         static_cast<float>(reference::Get(payload, from, i) * factor));
+        }
+        EXPECT_TRUE(Download(output, expected.size()) == expected)
+            << Name(from) << " to " << Name(to);
+      }
+    }
+    FreeAll();
+  }
+}
+
 }  // namespace
 }  // namespace fp8d

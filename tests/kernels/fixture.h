@@ -104,7 +104,7 @@ class KernelTest : public testing::TestWithParam<const char*> {
     } else {
       device_->backend = cpu::NewBackend({.portable = name == "portable"});
     }
-    device_->stream = backend().NewStream().value();
+    device_->stream = backend().NewStream(Priority::kNormal).value();
   }
   void TearDown() override { FreeAll(); }
 

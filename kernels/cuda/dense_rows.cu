@@ -1,0 +1,79 @@
+// The rows kernel for a lone bf16 task whose rows fill whole warps, a row a block. With no edges to
+// mind and its options fixed at compile time, a norm takes half the instructions, and a small
+// tensor is not held up by fetching code that it jumps over.
+
+#include "kernels/cuda/rows.cuh"
+#include "kernels/cuda/variants.cuh"
+
+namespace fp8d::cuda {
+namespace {
+
+enum class Sink { kTensor, kRow, k1x128, kMx, kWide };
+
+constexpr Group GroupOf(Sink sink) {
+  if (sink == Sink::k1x128) return k1x128Group;
+  if (sink == Sink::kMx) return kMxGroup;
+  return sink == Sink::kRow ? kRowGroup : kTensorGroup;
+}
+
+template <Sink kSink>
+constexpr Group kGroupOf = GroupOf(kSink);
+
+template <Producer kProducer, Sink kSink, int kCount>
+__global__ void __launch_bounds__(kMaxThreads)
+    CastDenseRows(const __grid_constant__ Batch<CastTask> batch) {
+  // The copy costs nothing, and these assignments tell the compiler what the host has checked.
+  CastTask task = batch.lone;
+  Source& source = task.job.source;
+  Target& target = task.job.target;
+  source.producer = kProducer;
+  source.weight.dtype = source.bias.dtype = task.job.wide_dtype = DType::kBf16;
+  constexpr Group kGroup = kGroupOf<kSink>;
+  target.layout.group = kGroup;
+  target.group_scales = nullptr;
+  target.rule.e8m0 = kSink == Sink::kMx;
+  if (kSink != Sink::kMx) target.e8m0 = nullptr;
+  if (kSink != Sink::kTensor) {
+    target.tensor_scale = 0;
+    task.measure = task.second_pass = false;
+  }
+  if (kSink == Sink::kWide) {
+    target.tally = nullptr;
+  } else {
+    __builtin_assume(target.tally != nullptr);
+  }
+
+  const uint32_t row = task.second_pass ? task.blocks - 1 - blockIdx.x : blockIdx.x;
+  const uint32_t col = (threadIdx.x / kWarp * kCount * kWarp + threadIdx.x % kWarp) * kVec;
+  const WholeRowPart<kCount> where(0, 0, row, col, kWarp * kVec);
+  rows::CastRowPart<DType::kBf16, kProducer, kSink == Sink::kWide>(task, row, where, kMaxThreads,
+                                                                   threadIdx.x);
+}
+
+template <Producer kProducer, Sink... kSinks>
+Functions Choose(Sink sink, bool small) {
+  return Switch<kSinks...>(sink, [&](auto known) {
+    return Single(small ? CastDenseRows<kProducer, known(), 1>
+                        : CastDenseRows<kProducer, known(), kVecsPerThread>);
+  });
+}
+
+}  // namespace
+
+Functions DenseRowsKernel(const CastJob& job, bool small) {
+  using enum Producer;
+  using enum Sink;
+  const Group group = job.target.layout.group;
+  if (job.source.producer == kNone) {
+    if (group.is_tensor()) return {};
+    return Choose<kNone, kRow, k1x128, kMx>(
+        group == kRowGroup ? kRow : (group == kMxGroup ? kMx : k1x128), small);
+  }
+  if (job.target && !group.spans_cols()) return {};
+  const Sink sink = !job.target ? kWide : (group.is_tensor() ? kTensor : kRow);
+  return Switch<kRmsNorm, kLayerNorm, kSwiGlu>(job.source.producer, [&](auto producer) {
+    return Choose<producer(), kTensor, kRow, kWide>(sink, small);
+  });
+}
+
+}  // namespace fp8d::cuda

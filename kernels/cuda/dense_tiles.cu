@@ -1,0 +1,100 @@
+// The tile kernel for what tensor-scaled training does most: a lone bf16 task of whole tiles, with
+// a transposed payload. The scale is known beforehand, so each row of a patch becomes bytes at once
+// and more blocks fit on an SM. SwiGLU's two gradients come from one read.
+
+#include "kernels/cuda/gradients.cuh"
+#include "kernels/cuda/tiles.cuh"
+#include "kernels/cuda/variants.cuh"
+
+namespace fp8d::cuda {
+namespace {
+
+using namespace tiles;  // NOLINT(google-build-using-namespace)
+using Bf16s = Vec<DType::kBf16>;
+using WholePatch = Footprint<kVec, true, true, true>;
+
+template <Producer kProducer>
+constexpr int kBlocksPerSm = kProducer == Producer::kNone     ? 4
+                             : kProducer == Producer::kSwiGlu ? 3
+                                                              : 2;
+
+template <Producer kProducer, Format kFormat, bool kMeasure>
+__global__ void __launch_bounds__(kBlockThreads, kBlocksPerSm<kProducer>)
+    CastDenseTiles(const __grid_constant__ Batch<CastTask> batch) {
+  constexpr bool kBackward = kProducer == Producer::kSwiGluBackward;
+  __shared__ Shared shared;
+  const CastTask& task = batch.lone;
+  const Source& source = task.job.source;
+  const Target& target = task.job.target;
+  const uint32_t tile = task.second_pass ? task.blocks - 1 - blockIdx.x : blockIdx.x;
+  Visit visit{.down = tile / task.tiles_across, .across = tile % task.tiles_across};
+  const auto patch_of = [](Visit tile_visit) {
+    return WholePatch(0, 0, tile_visit.row() + threadIdx.x / kPatches * kVec,
+                      tile_visit.col() + threadIdx.x % kPatches * kVec);
+  };
+
+  const WholePatch where = patch_of(visit);
+  const CachePolicy policy = CachePolicy::For(false);
+  Bf16s first[kVec];
+  Bf16s second[kVec];
+  Bf16s up[kVec];
+  where.Load(source.input, policy, first);
+  if constexpr (kProducer != Producer::kNone) where.Load(source.second, policy, second);
+  if constexpr (kBackward) {
+    where.Load(
+        {static_cast<const uint16_t*>(source.input.data) + source.cols / 2, source.input.pitch},
+        policy, up);
+  }
+
+  const float scale = kMeasure ? 1 : TensorScale(target, tile == 0 && threadIdx.x == 0);
+  const auto scales = [scale](int, int) { return scale; };
+  float amax = 0;
+  const auto cast = [&](auto vector) {
+    decltype(vector) values[] = {vector};
+    const float own = Screen(values, kMeasure ? nullptr : target.tally);
+    amax = fmaxf(amax, own);
+    uint2 result[1] = {};
+    if constexpr (!kMeasure) {
+      CountClipped(values, own * scale, scales, kFormat, target.tally);
+      CastVecsTo<kFormat>(values, scales, result);
+    }
+    return result[0];
+  };
+  uint2 bytes[kBackward ? 2 : 1][kVec];
+#pragma unroll
+  for (int v = 0; v < kVec; ++v) {
+    const Bf16s& gate = first[v];
+    if constexpr (kBackward) {
+      bytes[0][v] =
+          cast(Generate([&](int i) { return GateGradient(second[v][i], gate[i], up[v][i]); }));
+      bytes[1][v] = cast(Generate([&](int i) { return UpGradient(second[v][i], gate[i]); }));
+    } else if constexpr (kProducer == Producer::kSwiGlu) {
+      bytes[0][v] = cast(Generate([&](int i) { return SwiGlu(gate[i], second[v][i]); }));
+    } else {
+      bytes[0][v] = cast(first[v]);
+    }
+  }
+
+  if constexpr (!kMeasure) {
+#pragma unroll
+    for (int half = 0; half < (kBackward ? 2 : 1); ++half, visit.across += task.tiles_across) {
+      if (half != 0) __syncthreads();
+      if (target.data) patch_of(visit).StoreBytes(target.data, bytes[half]);
+      StoreTransposed<WholePatch>(bytes[half], source, visit, target.transposed, shared);
+    }
+  }
+  if (!task.second_pass) MergeAmax(amax, target.tally, shared.partials);
+}
+
+}  // namespace
+
+Functions DenseTilesKernel(Producer producer, Format format, bool measure) {
+  using enum Producer;
+  return Switch<kNone, kSwiGlu, kSwiGluBackward>(producer, [&](auto known) {
+    if (measure) return Single(CastDenseTiles<known(), Format::kE4M3, true>);
+    return Single(format == Format::kE4M3 ? CastDenseTiles<known(), Format::kE4M3, false>
+                                          : CastDenseTiles<known(), Format::kE5M2, false>);
+  });
+}
+
+}  // namespace fp8d::cuda
