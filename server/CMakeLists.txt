@@ -11,15 +11,18 @@ target_link_libraries(fp8d_session PUBLIC
   absl::status_macros absl::statusor absl::synchronization absl::time)
 
 add_library(fp8d_engine STATIC
-  engine/cast_plan.cc engine/device.cc engine/engine.cc engine/execute.cc engine/memory_pool.cc
+  engine/buffer.cc engine/cast_plan.cc engine/chunks.cc engine/device.cc engine/engine.cc
+  engine/execute.cc engine/memory_pool.cc
   engine/op_buffer.cc engine/op_quantize.cc engine/op_scaling.cc engine/planner.cc
-  engine/retry.cc engine/sessions.cc engine/source_plan.cc engine/tensor.cc engine/warm_up.cc engine/work_queue.cc
+  engine/retry.cc engine/scheduler.cc engine/sessions.cc engine/shared_pool.cc
+  engine/source_plan.cc engine/tensor.cc engine/warm_up.cc
   engine/workspace.cc engine/layers/op_backward.cc engine/layers/op_forward.cc
   engine/layers/op_weights.cc engine/layers/operands.cc engine/layers/program.cc
   engine/layers/recipe.cc)
 target_link_libraries(fp8d_engine PUBLIC fp8d_kernels fp8d_metrics fp8d_session absl::log)
 
-add_library(fp8d_rpc STATIC rpc/decode.cc rpc/encode.cc rpc/service.cc)
+add_library(fp8d_rpc STATIC
+  rpc/decode.cc rpc/encode.cc rpc/handover.cc rpc/intake.cc rpc/service.cc)
 target_link_libraries(fp8d_rpc PUBLIC fp8d_engine PRIVATE fp8d_proto)
 
 add_library(fp8d_server STATIC listen_address.cc server.cc)

@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "absl/status/status_macros.h"
+#include "absl/strings/cord.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 
@@ -26,6 +27,12 @@ inline std::string Quote(std::string_view text) {
 template <typename... Parts>
 absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+// Marks a refusal that changed nothing, and that may not come again once other calls have ended.
+inline absl::Status Busy(absl::Status refusal) {
+  refusal.SetPayload(kReasonKey, absl::Cord("BUSY"));
+  return refusal;
 }
 
 // Names the thing that an error is about. As the last argument of the status macros:

@@ -75,11 +75,17 @@ ABSL_FLAG(Bytes, max_session_bytes, {kDefaults.max_session_bytes},
 ABSL_FLAG(uint64_t, max_session_objects, kDefaults.max_session_objects,
           "Layers, handles and buffers in one session.");
 ABSL_FLAG(Bytes, max_queued_bytes, {kDefaults.max_queued_bytes},
-          "Request bytes that wait for, or run on, one device.");
+          "Request bytes that wait for, or run on, one device. One client gets half.");
 ABSL_FLAG(Bytes, max_device_bytes, {kDefaults.max_device_bytes},
           "Memory to take on each device; 0 for 90% of a GPU's, or half of the machine's.");
 ABSL_FLAG(Bytes, max_pinned_bytes, {kDefaults.max_pinned_bytes},
           "Pinned host memory for each GPU's inputs and results.");
+ABSL_FLAG(Bytes, max_unread_bytes, {kDefaults.max_unread_bytes},
+          "Response bytes that one client may leave unread before its calls are refused.");
+ABSL_FLAG(Bytes, max_shared_bytes, {kDefaults.max_shared_bytes},
+          "Host memory that each device's sessions share with their clients.");
+ABSL_FLAG(uint64_t, max_shared_buffers, kDefaults.max_shared_buffers,
+          "Shared buffers, of host or GPU memory, of each device's sessions.");
 ABSL_FLAG(absl::Duration, default_lease, kDefaults.default_lease,
           "How long a session outlives its last use, unless it asks otherwise.");
 ABSL_FLAG(absl::Duration, max_lease, kDefaults.max_lease, "The longest lease to grant.");
@@ -115,6 +121,9 @@ absl::StatusOr<CommandLine> ParseCommandLine(int argc, char** argv) {
                       .max_queued_bytes = GetFlag(FLAGS_max_queued_bytes).value,
                       .max_device_bytes = GetFlag(FLAGS_max_device_bytes).value,
                       .max_pinned_bytes = GetFlag(FLAGS_max_pinned_bytes).value,
+                      .max_unread_bytes = GetFlag(FLAGS_max_unread_bytes).value,
+                      .max_shared_bytes = GetFlag(FLAGS_max_shared_bytes).value,
+                      .max_shared_buffers = GetFlag(FLAGS_max_shared_buffers),
                       .default_lease = GetFlag(FLAGS_default_lease),
                       .max_lease = GetFlag(FLAGS_max_lease)};
   return CommandLine{.server = {.listen = GetFlag(FLAGS_listen),

@@ -26,6 +26,9 @@ struct Limits {
   // 0 takes 90% of a GPU's memory, or half of the machine's for the CPU.
   uint64_t max_device_bytes = 0;
   uint64_t max_pinned_bytes = uint64_t{8} << 30;
+  uint64_t max_unread_bytes = uint64_t{256} << 20;
+  uint64_t max_shared_bytes = uint64_t{16} << 30;
+  uint64_t max_shared_buffers = 2048;
   absl::Duration default_lease = absl::Minutes(10);
   absl::Duration max_lease = absl::Hours(24);
 };

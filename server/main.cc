@@ -1,4 +1,6 @@
+#include <malloc.h>
 #include <semaphore.h>
+#include <sys/resource.h>
 
 #include <csignal>
 #include <iostream>
@@ -26,6 +28,15 @@ absl::Status Serve(int argc, char** argv) {
   sem_init(&stop, 0, 0);
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { sem_post(&stop); });
   std::signal(SIGPIPE, SIG_IGN);
+  // Calls free and take again blocks of a few MiB. By default, malloc would hand those back to the
+  // kernel and fault them in anew each time.
+  mallopt(M_MMAP_THRESHOLD, 16 << 20);  // NOLINT(concurrency-mt-unsafe)
+  mallopt(M_TRIM_THRESHOLD, 32 << 20);  // NOLINT(concurrency-mt-unsafe)
+  // Each connection and each shared buffer holds a descriptor.
+  if (rlimit files{}; getrlimit(RLIMIT_NOFILE, &files) == 0) {
+    files.rlim_cur = files.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &files);
+  }
   absl::Status failure;
   command_line.server.on_device_failure = [&failure](const absl::Status& status) {
     failure = status;

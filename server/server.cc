@@ -2,24 +2,30 @@
 
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/health_check_service_interface.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
+#include <algorithm>
 #include <climits>
 #include <mutex>
 #include <utility>
 
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "server/engine/engine.h"
 #include "server/errors.h"
 #include "server/listen_address.h"
+#include "server/rpc/handover.h"
 #include "server/rpc/service.h"
 
 namespace fp8d {
 namespace {
 
 constexpr char kServiceName[] = "fp8d.v1.Fp8Service";
+constexpr uint64_t kReceiveHeadroom = uint64_t{4} << 30;
+constexpr int kKeepAliveMilliseconds = 60'000;
 
 class RunningServer final : public Server {
  public:
@@ -91,7 +97,21 @@ class RunningServer final : public Server {
     builder.SetMaxReceiveMessageSize(static_cast<int>(options_.limits.max_message_bytes));
     // Two servers on one port would each get some of a session's calls.
     builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    // The intake keeps well within this. Past it, gRPC sheds calls and connections of any client.
+    const Limits& limits = options_.limits;
+    builder.SetResourceQuota(grpc::ResourceQuota().Resize(
+        kReceiveHeadroom + 2 * std::max(limits.max_queued_bytes, 2 * limits.max_message_bytes)));
+    // A client that has vanished would hold its place in the intake, and its unread responses, for
+    // hours.
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepAliveMilliseconds);
+    builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepAliveMilliseconds);
     addresses_ = options_.listen;
+    for (std::string_view path : addresses_) {
+      if (!absl::ConsumePrefix(&path, "unix:")) continue;
+      ABSL_ASSIGN_OR_RETURN(
+          handovers_.emplace_back(),
+          rpc::Handover::Listen(absl::StrCat(path, rpc::kHandoverSuffix), engine_->sessions()));
+    }
     std::vector<int> ports(addresses_.size());
     for (size_t i = 0; i < ports.size(); ++i) {
       builder.AddListeningPort(addresses_[i], grpc::InsecureServerCredentials(), &ports[i]);
@@ -113,6 +133,7 @@ class RunningServer final : public Server {
         grpc_->GetHealthCheckService()->Shutdown();
         grpc_->Shutdown(absl::ToChronoTime(absl::Now() + grace));
       }
+      handovers_.clear();
       if (metrics_ != nullptr) metrics_->StopServing();
     });
   }
@@ -122,6 +143,7 @@ class RunningServer final : public Server {
   std::unique_ptr<Metrics> metrics_;
   std::unique_ptr<Engine> engine_;
   std::shared_ptr<grpc::Service> service_;
+  std::vector<std::unique_ptr<rpc::Handover>> handovers_;
   std::unique_ptr<grpc::Server> grpc_;
 
   std::vector<std::string> addresses_;

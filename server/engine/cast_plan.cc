@@ -88,7 +88,7 @@ Tally CastPlan::Finish(Planner& planner) const {
   if (!target_.tally) return {};
   const auto& tally = planner.workspace().Read<Tally>(target_.tally);
   planner.Count({tally.nonfinite, tally.clipped});
-  if (!target_.slot.empty()) planner.session().scaling.Record(target_.slot, tally.amax);
+  if (!target_.slot.empty()) planner.Record(target_.slot, tally.amax);
   return tally;
 }
 

@@ -14,7 +14,8 @@
 namespace fp8d {
 namespace {
 
-// With two, one call's copies overlap another's kernels. The CPU's kernels use every core already.
+// For large calls. With two, one's copies overlap another's kernels. The CPU has one, since its
+// kernels use every core already.
 constexpr size_t kGpuLanes = 2;
 
 }  // namespace
@@ -63,12 +64,12 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Create(const std::shared_ptr<Bac
     device->staging_ = std::make_shared<MemoryPool>(backend, MemorySpace::kStaging,
                                                     limits.max_pinned_bytes, "max_pinned_bytes");
   }
-  const size_t lanes = host ? 1 : kGpuLanes;
-  for (size_t i = 0; i < lanes; ++i) {
-    ABSL_ASSIGN_OR_RETURN(device->streams_.emplace_back(), backend->NewStream());
-    ABSL_RETURN_IF_ERROR(WarmUp(device->lane(i)));
+  device->shared_ = std::make_unique<SharedPool>(backend, device->memory_, limits);
+  for (size_t i = 0; i <= (host ? 1 : kGpuLanes); ++i) {
+    ABSL_ASSIGN_OR_RETURN(device->streams_.emplace_back(),
+                          backend->NewStream(i == 0 ? Priority::kUrgent : Priority::kNormal));
+    ABSL_RETURN_IF_ERROR(WarmUp({device->resources(), *device->streams_.back()}));
   }
-  device->queue_ = std::make_unique<WorkQueue>(lanes, limits.max_queued_bytes);
   return device;
 }
 
@@ -78,8 +79,12 @@ void Device::Trim(absl::Duration idle) const {
 }
 
 DeviceStatus Device::status() const {
-  return {backend_->name(), backend_->description(), memory_->use(),
-          staging_ != nullptr ? staging_->use() : MemoryUse{}, queue_->queued_bytes()};
+  return {backend_->name(),
+          backend_->description(),
+          backend_->uuid(),
+          memory_->use(),
+          staging_ != nullptr ? staging_->use() : MemoryUse{},
+          shared_->host_use()};
 }
 
 }  // namespace fp8d

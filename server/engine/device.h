@@ -7,9 +7,8 @@
 
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
-#include "server/engine/execute.h"
+#include "server/engine/lane.h"
 #include "server/engine/memory_pool.h"
-#include "server/engine/work_queue.h"
 #include "server/limits.h"
 
 namespace fp8d {
@@ -19,20 +18,18 @@ namespace fp8d {
 absl::StatusOr<std::vector<std::shared_ptr<Backend>>> OpenBackends(std::string_view spec,
                                                                    int cpu_threads);
 
-// A back end with its memory pools, its queue, and a stream for each of the queue's threads.
+// A back end with its memory pools, and a stream for each lane.
 class Device {
  public:
   // Returns a device that is warm.
   static absl::StatusOr<std::unique_ptr<Device>> Create(const std::shared_ptr<Backend>& backend,
                                                         const Limits& limits);
 
-  WorkQueue& queue() { return *queue_; }
-  Lane lane(size_t thread) const {
-    return {*backend_, *streams_[thread], *memory_, staging_.get()};
-  }
+  Resources resources() const { return {*backend_, *memory_, staging_.get(), *shared_}; }
+  size_t large_lane_count() const { return streams_.size() - 1; }
+  Lane large_lane(size_t index) const { return {resources(), *streams_[index + 1]}; }
+  Lane small_lane() const { return {resources(), *streams_.front()}; }
 
-  // Runs what is queued and ends the threads.
-  void Drain() { queue_.reset(); }
   void Trim(absl::Duration idle) const;
   DeviceStatus status() const;
   std::string name() const { return backend_->name(); }
@@ -41,8 +38,8 @@ class Device {
   std::shared_ptr<Backend> backend_;
   std::shared_ptr<MemoryPool> memory_;
   std::shared_ptr<MemoryPool> staging_;
+  std::unique_ptr<SharedPool> shared_;
   std::vector<std::unique_ptr<Stream>> streams_;
-  std::unique_ptr<WorkQueue> queue_;  // Last, so that its threads end first.
 };
 
 }  // namespace fp8d

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "server/clock.h"
+#include "server/engine/chunks.h"
 #include "server/engine/execute.h"
 #include "server/errors.h"
 
@@ -30,71 +31,86 @@ Engine::Engine(std::vector<std::unique_ptr<Device>> devices, const Limits& limit
       on_failure_(std::move(on_failure)),
       sessions_(limits_, Names(devices)),
       devices_(std::move(devices)),
-      housekeeper_([this] { Housekeep(); }) {}
-
-Engine::~Engine() {
-  stopping_.Notify();
-  housekeeper_.join();
-  for (const auto& device : devices_) device->Drain();
+      housekeeper_([this] { Housekeep(); }) {
+  for (size_t i = 0; i < devices_.size(); ++i) {
+    schedulers_.push_back(std::make_unique<Scheduler>(
+        devices_[i]->large_lane_count(), limits_.max_queued_bytes,
+        [this, i](std::span<Task> tasks, size_t lane) { Run(tasks, i, lane); }));
+  }
 }
 
+Engine::~Engine() { stopping_.Notify(); }
+
 size_t Engine::LeastBusyDevice() const {
-  return std::ranges::min_element(
-             devices_, {}, [](const auto& device) { return device->queue().queued_bytes(); }) -
-         devices_.begin();
+  return std::ranges::min_element(schedulers_, {}, &Scheduler::queued_bytes) - schedulers_.begin();
 }
 
 void Engine::Submit(Call call, Done done) {
-  struct Pending {
-    Call call;
-    Done done;
-    std::shared_ptr<Session> session;
-    absl::Duration since = MonotonicNow();
-  };
-  const auto pending = std::make_shared<Pending>(std::move(call), std::move(done));
-  if (const std::string& id = pending->call.session_id; !id.empty()) {
-    absl::StatusOr<std::shared_ptr<Session>> session = sessions_.Acquire(id);
-    if (!session.ok()) return std::move(pending->done)(session.status());
-    pending->session = *std::move(session);
+  std::shared_ptr<Session> session;
+  if (!call.session_id.empty()) {
+    absl::StatusOr<std::shared_ptr<Session>> found = sessions_.Acquire(call.session_id);
+    if (!found.ok()) return std::move(done)(found.status());
+    session = *std::move(found);
   }
-  const size_t device = pending->session ? pending->session->device : LeastBusyDevice();
-  WorkQueue::Task task{
-      pending->session.get(), pending->call.bytes, [this, pending, device](size_t thread) {
-        absl::StatusOr<Outcome> outcome = Run(pending->call, pending->session.get(), device, thread,
-                                              SecondsSince(pending->since));
-        pending->session = nullptr;
-        std::move(pending->done)(outcome);
-      }};
-  if (absl::Status status = devices_[device]->queue().Push(task); !status.ok()) {
-    std::move(pending->done)(status);
-  }
+  Scheduler& scheduler = *schedulers_[session != nullptr ? session->device : LeastBusyDevice()];
+  scheduler.Submit({std::move(call), std::move(done), std::move(session)});
 }
 
-absl::StatusOr<Outcome> Engine::Run(const Call& call, Session* session, size_t device,
-                                    size_t thread, double queue_seconds) {
+absl::Status Engine::CheckTurn(const Call& call) const {
   if (failed_) return absl::UnavailableError("a device has failed, and the server is stopping");
-  if (call.abandoned && call.abandoned()) {
-    return absl::CancelledError("the call was cancelled, or its deadline passed, before its turn");
-  }
-  absl::StatusOr<Outcome> outcome = Execute(call, session, devices_[device]->lane(thread), limits_);
-  // The lease runs from the end of the call. The session may have been deleted meanwhile.
-  if (session != nullptr) sessions_.Acquire(session->id).IgnoreError();
-  if (!outcome.ok()) {
-    if (absl::IsUnavailable(outcome.status()) && !failed_.exchange(true)) {
-      on_failure_(outcome.status());
+  return call.check_turn ? call.check_turn() : absl::OkStatus();
+}
+
+void Engine::Run(std::span<Task> tasks, size_t device, size_t lane) {
+  const absl::Duration start = MonotonicNow();
+  std::vector<Task*> wanted;
+  std::vector<SessionCall> calls;
+  for (Task& task : tasks) {
+    if (absl::Status refusal = CheckTurn(task.call); !refusal.ok()) {
+      task.outcome = std::move(refusal);
+      continue;
     }
-    return outcome;
+    wanted.push_back(&task);
+    calls.push_back({task.call, task.session.get()});
   }
-  outcome->stages.queue = queue_seconds;
-  metrics_.CountWork(device, outcome->stages, outcome->kernels);
-  metrics_.CountBytes(outcome->bytes_in, outcome->bytes_out);
-  metrics_.CountElements(outcome->counts.nonfinite, outcome->counts.clipped);
-  return outcome;
+  if (wanted.empty()) return;
+  const Device& own = *devices_[device];
+  if (Task& first = *wanted.front(); first.call.chunk) {
+    first.outcome = CopyChunk(*first.call.chunk, first.session.get(), own.resources(), limits_);
+  } else {
+    const bool small = first.call_class == CallClass::kSmall;
+    auto outcomes = Execute(calls, small ? own.small_lane() : own.large_lane(lane), limits_);
+    for (size_t i = 0; i < wanted.size(); ++i) wanted[i]->outcome = std::move(outcomes[i]);
+  }
+  Account(wanted, device, start);
+}
+
+void Engine::Account(std::span<Task* const> tasks, size_t device, absl::Duration start) {
+  bool kernels_counted = false;
+  for (Task* task : tasks) {
+    // The lease runs from the end of the call. The session may have been deleted meanwhile.
+    if (task->session != nullptr) sessions_.Acquire(task->session->id).IgnoreError();
+    absl::StatusOr<Outcome>& outcome = task->outcome;
+    if (!outcome.ok()) {
+      if (absl::IsUnavailable(outcome.status()) && !failed_.exchange(true)) {
+        on_failure_(outcome.status());
+      }
+      continue;
+    }
+    outcome->stages.queue = absl::ToDoubleSeconds(start - task->since);
+    if (!std::exchange(kernels_counted, true)) metrics_.CountKernels(device, outcome->kernels);
+    if (!task->call.chunk) metrics_.CountStages(outcome->stages);
+    metrics_.CountBytes({outcome->bytes_in, outcome->bytes_out}, outcome->shared_bytes);
+    metrics_.CountElements(outcome->counts.nonfinite, outcome->counts.clipped);
+  }
 }
 
 Gauges Engine::gauges() const {
   Gauges gauges{.sessions = sessions_.size()};
-  for (const auto& device : devices_) gauges.devices.push_back(device->status());
+  for (size_t i = 0; i < devices_.size(); ++i) {
+    gauges.devices.emplace_back(devices_[i]->status()).queued_bytes =
+        schedulers_[i]->queued_bytes();
+  }
   return gauges;
 }
 

@@ -7,11 +7,11 @@
 #include <thread>
 #include <vector>
 
-#include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "absl/synchronization/notification.h"
 #include "server/engine/device.h"
 #include "server/engine/operations.h"
+#include "server/engine/scheduler.h"
 #include "server/engine/sessions.h"
 #include "server/limits.h"
 #include "server/metrics/metrics.h"
@@ -21,7 +21,7 @@ namespace fp8d {
 // Runs calls on devices and keeps the sessions that they use. Thread-safe.
 class Engine {
  public:
-  using Done = absl::AnyInvocable<void(const absl::StatusOr<Outcome>&) &&>;
+  using Done = Task::Done;
   using FailureHandler = std::function<void(const absl::Status&)>;
 
   // `metrics` outlives the engine. `on_failure` is called once, when a device fails for good.
@@ -30,8 +30,8 @@ class Engine {
   // Ends the queued calls first.
   ~Engine();
 
-  // Calls `done` exactly once: on this thread if the call is refused at once, else on a device's.
-  // A session's calls run one at a time, in the order of their submission.
+  // Calls `done` exactly once, on any thread, and perhaps before it returns. Scheduler has the
+  // order.
   void Submit(Call call, Done done);
 
   Sessions& sessions() { return sessions_; }
@@ -40,8 +40,9 @@ class Engine {
 
  private:
   size_t LeastBusyDevice() const;
-  absl::StatusOr<Outcome> Run(const Call& call, Session* session, size_t device, size_t thread,
-                              double queue_seconds);
+  absl::Status CheckTurn(const Call& call) const;
+  void Run(std::span<Task> tasks, size_t device, size_t lane);
+  void Account(std::span<Task* const> tasks, size_t device, absl::Duration start);
   void Housekeep();
 
   const Limits limits_;
@@ -50,6 +51,7 @@ class Engine {
   std::atomic<bool> failed_ = false;
   Sessions sessions_;
   std::vector<std::unique_ptr<Device>> devices_;
+  std::vector<std::unique_ptr<Scheduler>> schedulers_;  // One a device.
   absl::Notification stopping_;
   std::jthread housekeeper_;
 };

@@ -1,8 +1,8 @@
 #include "server/engine/execute.h"
 
+#include <memory>
 #include <optional>
 #include <utility>
-#include <vector>
 
 #include "server/clock.h"
 #include "server/engine/planner.h"
@@ -12,99 +12,174 @@
 namespace fp8d {
 namespace {
 
-absl::StatusOr<PlannedOperation> PlanOne(const Operation& operation, bool last, Planner& planner) {
-  if (std::holds_alternative<op::Step>(operation) && !last) {
-    // Later scales would depend on amaxes that are still on the device.
-    return Invalid("Step must be the last operation of a call");
-  }
-  ABSL_ASSIGN_OR_RETURN(PlannedOperation planned,
-                        std::visit([&](const auto& op) { return Plan(op, planner); }, operation));
-  ABSL_RETURN_IF_ERROR(planner.EndOperation());
-  return planned;
+bool EndsStep(const Call& call) {
+  return !call.operations.empty() && std::holds_alternative<op::Step>(call.operations.back());
 }
 
-absl::StatusOr<std::vector<PlannedOperation>> PlanAll(const Call& call, Planner& planner) {
-  const size_t count = call.operations.size();
-  std::vector<PlannedOperation> all;
-  all.reserve(count);
-  for (size_t i = 0; i < count; ++i) {
-    ABSL_ASSIGN_OR_RETURN(all.emplace_back(), PlanOne(call.operations[i], i + 1 == count, planner),
-                          count == 1 ? absl::Status(_) : In(_, absl::StrCat("operation ", i)));
-  }
-  ABSL_RETURN_IF_ERROR(CheckLimit("bytes of results that are not left in buffers",
-                                  planner.workspace().output_bytes(),
-                                  planner.limits().max_message_bytes, "max_message_bytes"));
-  return all;
+std::optional<SessionEdits> BeginEdits(const SessionCall& input, const Limits& limits) {
+  if (input.session == nullptr) return std::nullopt;
+  const Call& call = input.call;
+  return std::optional<SessionEdits>(std::in_place, *input.session, limits, call.step,
+                                     EndsStep(call) ? std::optional(call.digest) : std::nullopt);
 }
 
-absl::Status Commit(Session& session, SessionEdits& edits) {
-  const absl::MutexLock lock(session.mutex);
-  ABSL_RETURN_IF_ERROR(edits.scaling.Commit());
-  if (edits.scaling.is_retry()) return absl::OkStatus();
-  edits.layers.Commit();
-  edits.handles.Commit();
-  edits.buffers.Commit();
-  return absl::OkStatus();
+void CopyAll(const std::vector<Staging::Copy>& copies, Stream& stream) {
+  for (const auto& [to, from, bytes] : copies) stream.Copy(to.get(), from.get(), bytes);
 }
+
+// One call's way through the stages, whose methods run in the order given.
+class Execution {
+ public:
+  Execution(const SessionCall& input, const Lane& lane, const Limits& limits)
+      : call_(input.call),
+        session_(input.session),
+        edits_(BeginEdits(input, limits)),
+        workspace_(lane.memory, lane.staging),
+        planner_(lane, limits, workspace_, edits_ ? &*edits_ : nullptr) {}
+
+  absl::Status Prepare() {
+    if (edits_) {
+      // Before the operations, which could otherwise fail for what the step's commit has changed.
+      ABSL_RETURN_IF_ERROR(EndsStep(call_) ? edits_->scaling.CheckStep() : absl::OkStatus());
+      ABSL_RETURN_IF_ERROR(edits_->scaling.is_retry() ? CheckRepeatable(call_) : absl::OkStatus());
+    }
+    const size_t count = call_.operations.size();
+    operations_.reserve(count);
+    for (size_t i = 0; i < count; ++i) {
+      const absl::Status status = PlanOne(call_.operations[i], i + 1 == count);
+      if (!status.ok()) return count == 1 ? status : In(status, absl::StrCat("operation ", i));
+    }
+    ABSL_RETURN_IF_ERROR(CheckLimit("bytes of results that are not left in buffers",
+                                    workspace_.output_bytes(), planner_.limits().max_message_bytes,
+                                    "max_message_bytes"));
+    return workspace_.Allocate();
+  }
+
+  void Gather() { workspace_.Gather(); }
+
+  void Upload(Stream& stream) {
+    workspace_.Upload(stream);
+    if (!operations_.empty()) CopyAll(operations_.front().staging.before, stream);
+  }
+
+  void AddFirstCasts(std::vector<CastJob>& jobs) {
+    if (!operations_.empty() && operations_.front().casts) operations_.front().casts(jobs);
+  }
+
+  void LaunchRest(Stream& stream) {
+    for (size_t i = 0; i < operations_.size(); ++i) {
+      PlannedOperation& operation = operations_[i];
+      if (i > 0) {
+        CopyAll(operations_[i - 1].staging.after, stream);
+        CopyAll(operation.staging.before, stream);
+        std::vector<CastJob> jobs;
+        if (operation.casts) operation.casts(jobs);
+        if (!jobs.empty()) stream.Cast(jobs);
+      }
+      if (operation.launch) operation.launch(stream);
+    }
+  }
+
+  void Download(Stream& stream) {
+    if (!operations_.empty()) CopyAll(operations_.back().staging.after, stream);
+    workspace_.Download(stream);
+  }
+
+  absl::StatusOr<Outcome> Commit() {
+    Outcome outcome{.bytes_in = workspace_.input_bytes(),
+                    .bytes_out = workspace_.output_bytes(),
+                    .shared_bytes = planner_.shared_bytes()};
+    outcome.results.reserve(operations_.size());
+    for (PlannedOperation& operation : operations_) {
+      outcome.results.push_back(operation.collect ? operation.collect() : Result());
+      planner_.TakeRecorded();
+    }
+    outcome.counts = planner_.counts();
+    if (!edits_) return outcome;
+    const absl::MutexLock lock(session_->mutex);
+    ABSL_RETURN_IF_ERROR(edits_->scaling.Commit());
+    if (edits_->scaling.is_retry()) return outcome;
+    edits_->layers.Commit();
+    edits_->handles.Commit();
+    edits_->buffers.Commit();
+    return outcome;
+  }
+
+ private:
+  absl::Status PlanOne(const Operation& operation, bool last) {
+    if (std::holds_alternative<op::Step>(operation) && !last) {
+      // Later scales would depend on amaxes that are still on the device.
+      return Invalid("Step must be the last operation of a call");
+    }
+    ABSL_ASSIGN_OR_RETURN(
+        operations_.emplace_back(),
+        std::visit([&](const auto& op) { return Plan(op, planner_); }, operation));
+    ABSL_ASSIGN_OR_RETURN(operations_.back().staging, planner_.EndOperation());
+    return absl::OkStatus();
+  }
+
+  const Call& call_;
+  Session* const session_;
+  std::optional<SessionEdits> edits_;
+  Workspace workspace_;
+  Planner planner_;
+  std::vector<PlannedOperation> operations_;
+};
 
 }  // namespace
 
-absl::StatusOr<Outcome> Execute(const Call& call, Session* session, const Lane& lane,
-                                const Limits& limits) {
+std::vector<absl::StatusOr<Outcome>> Execute(std::span<const SessionCall> calls, const Lane& lane,
+                                             const Limits& limits) {
   const absl::Duration start = MonotonicNow();
-  std::optional<SessionEdits> edits;
-  if (session != nullptr) {
-    const bool ends_step =
-        !call.operations.empty() && std::holds_alternative<op::Step>(call.operations.back());
-    edits.emplace(*session, limits, call.step,
-                  ends_step ? std::optional(call.digest) : std::nullopt);
-    // Before the operations, which could otherwise fail for what the step's commit has changed.
-    ABSL_RETURN_IF_ERROR(ends_step ? edits->scaling.CheckStep() : absl::OkStatus());
-    ABSL_RETURN_IF_ERROR(edits->scaling.is_retry() ? CheckRepeatable(call) : absl::OkStatus());
+  std::vector<absl::StatusOr<Outcome>> outcomes(calls.size());
+  std::vector<std::pair<size_t, std::unique_ptr<Execution>>> valid;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    auto execution = std::make_unique<Execution>(calls[i], lane, limits);
+    if (absl::Status status = execution->Prepare(); status.ok()) {
+      valid.emplace_back(i, std::move(execution));
+    } else {
+      outcomes[i] = std::move(status);
+    }
   }
-  Workspace workspace(lane.memory, lane.staging);
-  Planner planner(lane.backend, limits, workspace, edits ? &*edits : nullptr);
-  ABSL_ASSIGN_OR_RETURN(std::vector<PlannedOperation> planned, PlanAll(call, planner));
-  ABSL_RETURN_IF_ERROR(workspace.Allocate());
+  if (valid.empty()) return outcomes;
 
   const absl::Duration gather_start = MonotonicNow();
-  workspace.Gather();
+  for (const auto& [i, execution] : valid) execution->Gather();
   const double gather_seconds = SecondsSince(gather_start);
 
   Stream& stream = lane.stream;
   stream.Mark();
-  workspace.Upload(stream);
+  for (const auto& [i, execution] : valid) execution->Upload(stream);
   stream.Mark();
-  for (PlannedOperation& operation : planned) {
-    if (operation.launch) operation.launch(stream);
-  }
+  std::vector<CastJob> jobs;
+  for (const auto& [i, execution] : valid) execution->AddFirstCasts(jobs);
+  if (!jobs.empty()) stream.Cast(jobs);
+  for (const auto& [i, execution] : valid) execution->LaunchRest(stream);
   stream.Mark();
-  workspace.Download(stream);
+  for (const auto& [i, execution] : valid) execution->Download(stream);
   stream.Mark();
   const absl::Duration wait_start = MonotonicNow();
-  ABSL_ASSIGN_OR_RETURN(Timeline timeline, stream.Finish());
+  absl::StatusOr<Timeline> timeline = stream.Finish();
   const double wait_seconds = SecondsSince(wait_start);
-
-  Outcome outcome{.bytes_in = workspace.input_bytes(), .bytes_out = workspace.output_bytes()};
-  outcome.results.reserve(planned.size());
-  for (PlannedOperation& operation : planned) {
-    outcome.results.push_back(operation.collect ? operation.collect() : Result());
+  for (const auto& [i, execution] : valid) {
+    outcomes[i] = timeline.ok() ? execution->Commit() : timeline.status();
   }
-  if (session != nullptr) {
-    ABSL_RETURN_IF_ERROR(Commit(*session, *edits));
-  }
+  if (!timeline.ok()) return outcomes;
 
-  const std::vector<double>& marks = timeline.marks;
-  outcome.stages = {.copy_in = gather_seconds + marks[1] - marks[0],
-                    .compute = marks[2] - marks[1],
-                    .copy_out = marks[3] - marks[2]};
-  outcome.kernels = std::move(timeline.kernels);
-  for (KernelTime& kernel : outcome.kernels) kernel.start -= marks[1];
-  outcome.counts = planner.counts();
+  const std::vector<double>& marks = timeline->marks;
+  for (KernelTime& kernel : timeline->kernels) kernel.start -= marks[1];
   // The CPU back end works while it is being launched, so there is nothing left to wait for.
   const double device_seconds = lane.backend.is_host() ? marks[3] - marks[0] : wait_seconds;
-  outcome.host_seconds = SecondsSince(start) - gather_seconds - device_seconds;
-  return outcome;
+  const double host_seconds = SecondsSince(start) - gather_seconds - device_seconds;
+  for (absl::StatusOr<Outcome>& outcome : outcomes) {
+    if (!outcome.ok()) continue;
+    outcome->stages = {.copy_in = gather_seconds + marks[1] - marks[0],
+                       .compute = marks[2] - marks[1],
+                       .copy_out = marks[3] - marks[2]};
+    outcome->kernels = timeline->kernels;
+    outcome->host_seconds = host_seconds;
+  }
+  return outcomes;
 }
 
 }  // namespace fp8d

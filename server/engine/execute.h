@@ -1,28 +1,28 @@
 #ifndef FP8D_SERVER_ENGINE_EXECUTE_H_
 #define FP8D_SERVER_ENGINE_EXECUTE_H_
 
+#include <span>
+#include <vector>
+
 #include "absl/status/statusor.h"
-#include "kernels/backend.h"
-#include "server/engine/memory_pool.h"
+#include "server/engine/lane.h"
 #include "server/engine/operations.h"
 #include "server/engine/session.h"
 #include "server/limits.h"
 
 namespace fp8d {
 
-// What a call runs on.
-struct Lane {
-  const Backend& backend;
-  Stream& stream;
-  MemoryPool& memory;
-  // Null where device memory is host memory.
-  MemoryPool* staging;
+struct SessionCall {
+  const Call& call;
+  // May be null. No other call of it may be running, or be in the same batch.
+  Session* session;
 };
 
-// Runs a call: validates all of it, takes its memory, launches everything, waits once, and only
-// then changes the session. `session` may be null; no other call of it may be running.
-absl::StatusOr<Outcome> Execute(const Call& call, Session* session, const Lane& lane,
-                                const Limits& limits);
+// Runs a batch of calls: validates each whole, takes its memory, launches everything, waits once,
+// and only then changes the sessions. A call that is refused does not hold the others back. The
+// casts that the calls begin with share their launches, and all get the batch's times.
+std::vector<absl::StatusOr<Outcome>> Execute(std::span<const SessionCall> calls, const Lane& lane,
+                                             const Limits& limits);
 
 }  // namespace fp8d
 

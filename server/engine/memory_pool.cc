@@ -5,8 +5,8 @@
 #include <utility>
 #include <vector>
 
-#include "absl/strings/str_cat.h"
 #include "server/clock.h"
+#include "server/errors.h"
 
 namespace fp8d {
 namespace {
@@ -25,18 +25,40 @@ MemoryPool::MemoryPool(std::shared_ptr<Backend> backend, MemorySpace space, size
 
 MemoryPool::~MemoryPool() { Trim(absl::ZeroDuration()); }
 
+absl::Status MemoryPool::CountAsUsed(size_t size) {
+  if (size > limit_ - used_) {
+    return absl::ResourceExhaustedError(absl::StrCat(backend_->name(), " is out of memory: ", size,
+                                                     " bytes are needed and ", used_, " of ",
+                                                     limit_, " are in use (--", flag_, ")"));
+  }
+  used_ += size;
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<void>> MemoryPool::Reserve(size_t bytes) {
+  bool crowded = false;
+  {
+    const absl::MutexLock lock(mutex_);
+    ABSL_RETURN_IF_ERROR(CountAsUsed(bytes));
+    crowded = used_ + cached_ > limit_;
+  }
+  if (crowded) Trim(absl::ZeroDuration());
+  return std::shared_ptr<void>(nullptr, [pool = shared_from_this(), bytes](void*) {
+    const absl::MutexLock lock(pool->mutex_);
+    pool->used_ -= bytes;
+  });
+}
+
 absl::StatusOr<Block> MemoryPool::Take(size_t bytes) {
   if (bytes == 0) return Block();
   const size_t size = SizeClass(bytes);
   bool crowded = false;
   {
     const absl::MutexLock lock(mutex_);
-    if (used_ + size > limit_) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat(backend_->name(), " is out of memory: ", size, " bytes are needed and ",
-                       used_, " of ", limit_, " are in use (--", flag_, ")"));
+    if (absl::Status full = CountAsUsed(size); !full.ok()) {
+      // Only calls hold staging memory, so it comes free as they end.
+      return space_ == MemorySpace::kStaging && size <= limit_ ? Busy(std::move(full)) : full;
     }
-    used_ += size;
     if (std::deque<Cached>& free = cache_[size]; !free.empty()) {
       std::byte* data = free.back().data;
       free.pop_back();

@@ -30,6 +30,9 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
   // The block holds whatever its last user left in it. Asking for 0 bytes gives a null block.
   absl::StatusOr<Block> Take(size_t bytes);
 
+  // Counts memory that is allocated elsewhere against the limit, for as long as the result lives.
+  absl::StatusOr<std::shared_ptr<void>> Reserve(size_t bytes);
+
   // Frees the cached blocks that nobody has used for `idle`.
   void Trim(absl::Duration idle);
 
@@ -41,6 +44,7 @@ class MemoryPool : public std::enable_shared_from_this<MemoryPool> {
     absl::Duration since;
   };
 
+  absl::Status CountAsUsed(size_t size) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Block Lend(std::byte* data, size_t size);
 
   const std::shared_ptr<Backend> backend_;

@@ -1,5 +1,6 @@
 // Quantize, ComputeScales and Dequantize.
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 #include <vector>
@@ -89,6 +90,16 @@ absl::Status PlanTables(const Shape& shape, Destination next, Planner& planner,
   return add(DType::kFp32, planned.scale_inv, target.scale_inv);
 }
 
+Traffic TrafficOf(const QuantizeItem& item, const TargetPlan& target) {
+  const bool along_rows = item.input.strides.empty() && !item.transposed && !item.statistics &&
+                          std::holds_alternative<std::monostate>(item.producer);
+  const bool scale_at_hand =
+      item.group.is_tensor()
+          ? target.tensor_scale != 0 || std::holds_alternative<Tensor>(item.scaling)
+          : item.group != kColumnGroup;
+  return along_rows && scale_at_hand ? Traffic::kOnePass : Traffic::kAny;
+}
+
 absl::Status PlanItem(const QuantizeItem& item, Planner& planner, PlannedItem& planned) {
   ABSL_RETURN_IF_ERROR(CheckLimit("bytes in the name", item.name.size(),
                                   planner.limits().max_name_bytes, "max_name_bytes"));
@@ -98,7 +109,16 @@ absl::Status PlanItem(const QuantizeItem& item, Planner& planner, PlannedItem& p
   if (item.scales_to && (item.group.is_tensor() || !item.scales_to->temporary.empty())) {
     return Invalid("scales_to needs a buffer, and a granularity other than tensor");
   }
-  ABSL_ASSIGN_OR_RETURN(ProducedSource input, PlanSource(item.input, item.producer, planner));
+  TargetPlan target{.rule = {item.format, item.pow2, item.group == kMxGroup}};
+  if (const auto* delayed = std::get_if<Delayed>(&item.scaling)) {
+    if (!item.group.is_tensor()) {
+      return Invalid("delayed scaling needs the granularity tensor, not ", Name(item.group));
+    }
+    ABSL_RETURN_IF_ERROR(target.UseSlot(*delayed, planner));
+  }
+  const Traffic traffic = TrafficOf(item, target);
+  ABSL_ASSIGN_OR_RETURN(ProducedSource input,
+                        PlanSource(item.input, item.producer, planner, traffic));
   if (const auto* norm = std::get_if<Norm>(&item.producer); norm != nullptr && norm->residual) {
     ABSL_ASSIGN_OR_RETURN(planned.residual_sum,
                           planner.Write(item.input.dtype, item.input.shape, norm->residual_sum_to),
@@ -109,20 +129,14 @@ absl::Status PlanItem(const QuantizeItem& item, Planner& planner, PlannedItem& p
   const int64_t cols = input.source.cols;
   const Shape table_shape = {item.group.CountDown(rows), item.group.CountAcross(cols)};
 
-  TargetPlan target{.rule = {item.format, item.pow2, item.group == kMxGroup},
-                    .layout = ScaleLayout::RowMajor(item.group, cols)};
-  if (const auto* delayed = std::get_if<Delayed>(&item.scaling)) {
-    if (!item.group.is_tensor()) {
-      return Invalid("delayed scaling needs the granularity tensor, not ", Name(item.group));
-    }
-    ABSL_RETURN_IF_ERROR(target.UseSlot(*delayed, planner));
-  } else if (const auto* given = std::get_if<Tensor>(&item.scaling)) {
+  target.layout = ScaleLayout::RowMajor(item.group, cols);
+  if (const auto* given = std::get_if<Tensor>(&item.scaling)) {
     ABSL_RETURN_IF_ERROR(In(UseGivenScales(*given, table_shape, planner, target), "scale"));
   }
 
   const DType fp8 = DTypeOf(item.format);
   if (item.row_major) {
-    ABSL_ASSIGN_OR_RETURN(planned.data, planner.Write(fp8, input.shape, item.data_to),
+    ABSL_ASSIGN_OR_RETURN(planned.data, planner.Write(fp8, input.shape, item.data_to, traffic),
                           In(_, "data_to"));
     target.data = {planned.data->place, cols};
   }
@@ -197,11 +211,9 @@ absl::StatusOr<std::shared_ptr<std::vector<Planned>>> PlanItems(const std::vecto
 
 absl::StatusOr<PlannedOperation> Plan(const op::Quantize& op, Planner& planner) {
   ABSL_ASSIGN_OR_RETURN(const auto items, PlanItems<PlannedItem>(op.items, planner));
-  const auto launch = [items](Stream& stream) {
-    std::vector<CastJob> jobs;
-    jobs.reserve(items->size());
+  const auto casts = [items](std::vector<CastJob>& jobs) {
+    if (jobs.empty()) jobs.reserve(items->size());
     for (const PlannedItem& item : *items) item.cast->AddTo(jobs);
-    stream.Cast(jobs);
   };
   const auto collect = [items, &op, &planner] {
     op::Quantize::Result tensors;
@@ -210,6 +222,17 @@ absl::StatusOr<PlannedOperation> Plan(const op::Quantize& op, Planner& planner) 
       tensors.push_back((*items)[i].Collect(op.items[i].name, planner));
     }
     return tensors;
+  };
+  const auto has_norm = [](const QuantizeItem& item) {
+    return std::holds_alternative<Norm>(item.producer);
+  };
+  if (std::ranges::none_of(op.items, has_norm))
+    return PlannedOperation{.collect = collect, .casts = casts};
+  // A norm's order of summation depends on its launch, which must not depend on other clients.
+  const auto launch = [casts](Stream& stream) {
+    std::vector<CastJob> jobs;
+    casts(jobs);
+    stream.Cast(jobs);
   };
   return PlannedOperation{launch, collect};
 }
@@ -225,15 +248,14 @@ absl::StatusOr<PlannedOperation> Plan(const op::ComputeScales& op, Planner& plan
   const auto tensors = std::make_shared<std::vector<Measured>>();
   tensors->reserve(op.tensors.size());
   for (const Tensor& tensor : op.tensors) {
-    ABSL_ASSIGN_OR_RETURN(Input input, planner.ReadWide(tensor),
+    ABSL_ASSIGN_OR_RETURN(Input input, planner.ReadWide(tensor, Traffic::kOnePass),
                           In(_, TensorLabel("", tensors->size())));
     const size_t scratch = planner.backend().ScratchBytes(input.rows, input.cols, kTensorGroup);
     tensors->emplace_back(std::move(input), workspace.Accumulator<Tally>(),
                           workspace.Zeroed(scratch));
   }
-  const auto launch = [tensors](Stream& stream) {
-    std::vector<CastJob> jobs;
-    jobs.reserve(tensors->size());
+  const auto casts = [tensors](std::vector<CastJob>& jobs) {
+    if (jobs.empty()) jobs.reserve(tensors->size());
     for (const auto& [input, tally, scratch] : *tensors) {
       if (input.size() == 0) continue;
       CastJob& job = jobs.emplace_back();
@@ -241,7 +263,6 @@ absl::StatusOr<PlannedOperation> Plan(const op::ComputeScales& op, Planner& plan
       job.target.tally = tally.get<Tally>();
       job.target.scratch = scratch.get();
     }
-    stream.Cast(jobs);
   };
   const auto collect = [tensors, &op, &planner] {
     const TargetPlan scaling{.rule = {op.format, op.pow2}};
@@ -254,7 +275,7 @@ absl::StatusOr<PlannedOperation> Plan(const op::ComputeScales& op, Planner& plan
     }
     return result;
   };
-  return PlannedOperation{launch, collect};
+  return PlannedOperation{.collect = collect, .casts = casts};
 }
 
 absl::StatusOr<PlannedOperation> Plan(const op::Dequantize& op, Planner& planner) {

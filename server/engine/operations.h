@@ -136,6 +136,8 @@ struct LayerInfo {
   uint64_t weight_version = 0;
 };
 
+enum class BufferKind : uint8_t { kPrivate, kSharedHost, kSharedCuda };
+
 enum class WeightGradient : uint8_t { kReturn, kAccumulate, kSkip };
 
 struct FusedProducer {
@@ -196,6 +198,7 @@ struct SetWeights {
   std::string layer;
   std::optional<Tensor> weight;
   std::optional<Tensor> bias;
+  std::optional<float> weight_scale;
   using Result = LayerInfo;
 };
 
@@ -226,6 +229,7 @@ struct Forward {
     Tensor output;
     std::optional<Tensor> residual_sum;
     Counts counts;
+    std::vector<Observation> recorded;
   };
 };
 
@@ -246,6 +250,7 @@ struct Backward {
     Parameters norm;
     Parameters through_norm;
     Counts counts;
+    std::vector<Observation> recorded;
   };
 };
 
@@ -270,7 +275,11 @@ struct DropHandles {
 
 struct CreateBuffer {
   uint64_t size = 0;
-  using Result = std::string;
+  BufferKind kind = BufferKind::kPrivate;
+  struct Result {
+    std::string id;
+    uint64_t size;
+  };
 };
 
 struct WriteBuffer {
@@ -292,29 +301,35 @@ struct DeleteBuffer {
 
 }  // namespace op
 
-using Operation =
-    std::variant<op::Quantize, op::Dequantize, op::ComputeScales, op::Observe, op::Step,
-                 op::CreateLayer, op::SetWeights, op::DeleteLayer, op::GetWeights, op::Forward,
-                 op::Backward, op::FetchGradients, op::DropHandles, op::CreateBuffer,
-                 op::WriteBuffer, op::ReadBuffer, op::DeleteBuffer>;
+using Operation = std::variant<op::Quantize, op::Dequantize, op::ComputeScales, op::Observe,
+                               op::Step, op::CreateLayer, op::SetWeights, op::DeleteLayer,
+                               op::GetWeights, op::Forward, op::Backward, op::FetchGradients,
+                               op::DropHandles, op::CreateBuffer, op::DeleteBuffer>;
+
+using Chunk = std::variant<op::WriteBuffer, op::ReadBuffer>;
 
 // Holds the `Result` of an operation's type.
-using Result = std::variant<std::monostate, op::Quantize::Result, op::Dequantize::Result,
-                            op::ComputeScales::Result, op::Step::Result, op::GetWeights::Result,
-                            op::Forward::Result, op::Backward::Result, op::FetchGradients::Result,
-                            op::DropHandles::Result, Counts, LayerInfo, std::string, absl::Cord>;
+using Result =
+    std::variant<std::monostate, op::Quantize::Result, op::Dequantize::Result,
+                 op::ComputeScales::Result, op::Step::Result, op::GetWeights::Result,
+                 op::Forward::Result, op::Backward::Result, op::FetchGradients::Result,
+                 op::DropHandles::Result, Counts, LayerInfo, op::CreateBuffer::Result, absl::Cord>;
 
 struct Call {
   // Empty for none.
   std::string session_id;
   uint64_t step = 0;
   std::vector<Operation> operations;
+  // In place of operations.
+  std::optional<Chunk> chunk;
+  // Calls with the same client share its turns and its part of the queue.
+  std::string client;
   // Tells a retry from another call, if the call ends with a Step.
   uint32_t digest = 0;
   // The request's size, which it holds until it ends.
   uint64_t bytes = 0;
-  // Optional. If it returns true when the call's turn comes, the call is dropped.
-  std::function<bool()> abandoned;
+  // Optional. An error from it, when the call's turn comes, ends the call.
+  std::function<absl::Status()> check_turn;
 };
 
 struct Outcome {
@@ -324,8 +339,10 @@ struct Outcome {
   std::vector<KernelTime> kernels;
   double host_seconds = 0;
   Counts counts;
+  // The tensor bytes in the request and in the response.
   uint64_t bytes_in = 0;
   uint64_t bytes_out = 0;
+  SharedBytes shared_bytes;
 };
 
 }  // namespace fp8d

@@ -13,21 +13,15 @@ absl::StatusOr<SessionEdits*> Planner::RequireSession(std::string_view user) con
   return session_;
 }
 
-absl::StatusOr<Kept> Planner::FindMemory(const BufferRange& range) const {
-  ABSL_ASSIGN_OR_RETURN(SessionEdits * session, RequireSession("a buffer or a temporary"));
-  if (range.temporary.empty()) {
-    if (Kept buffer = session->buffers.Find(range.id)) return buffer;
-    return absl::NotFoundError(absl::StrCat("buffer ", Quote(range.id), " is not in this session"));
-  }
+absl::StatusOr<const Region*> Planner::FindTemporary(const BufferRange& range) const {
   if (!range.id.empty()) return Invalid("both a buffer_id and a temporary are given");
   if (const auto found = temporaries_.find(range.temporary); found != temporaries_.end()) {
-    return found->second;
+    return found->second.get();
   }
   return Invalid("no earlier operation of this call makes the temporary ", Quote(range.temporary));
 }
 
 absl::Status Planner::MakeTemporary(const BufferRange& range, uint64_t bytes) {
-  ABSL_RETURN_IF_ERROR(RequireSession("a temporary").status());
   ABSL_RETURN_IF_ERROR(ValidateName(range.temporary, limits_));
   if (range.offset != 0 || temporaries_.contains(range.temporary)) {
     return Invalid("the temporary ", Quote(range.temporary),
@@ -38,30 +32,54 @@ absl::Status Planner::MakeTemporary(const BufferRange& range, uint64_t bytes) {
 }
 
 absl::StatusOr<Place> Planner::Locate(const BufferRange& range, uint64_t bytes, int alignment,
-                                      Access access) {
-  if (access == Access::kWrite && !range.temporary.empty()) {
-    ABSL_RETURN_IF_ERROR(MakeTemporary(range, bytes));
+                                      Access access, Traffic traffic) {
+  ABSL_RETURN_IF_ERROR(RequireSession("a buffer or a temporary").status());
+  const bool writes = access == Access::kWrite;
+  const Buffer* buffer = nullptr;
+  const Region* region = nullptr;
+  if (range.temporary.empty()) {
+    region = buffer = session_->buffers.Find(range.id).get();
+    if (buffer == nullptr) return NoSuchBuffer(range.id);
+  } else {
+    ABSL_RETURN_IF_ERROR(writes ? MakeTemporary(range, bytes) : absl::OkStatus());
+    ABSL_ASSIGN_OR_RETURN(region, FindTemporary(range));
   }
-  ABSL_ASSIGN_OR_RETURN(const Kept buffer, FindMemory(range));
-  if (range.offset > buffer->size || bytes > buffer->size - range.offset) {
-    return Invalid(bytes, " bytes at offset ", range.offset, " do not fit in ",
-                   range.id.empty() ? "the temporary " : "buffer ",
-                   Quote(range.id + range.temporary), " of ", buffer->size, " bytes");
-  }
+  ABSL_RETURN_IF_ERROR(CheckBounds(range, bytes, region->size));
   if (range.offset % alignment != 0) {
     return Invalid("the buffer offset ", range.offset, " is not a multiple of the element size, ",
                    alignment);
   }
-  if (bytes > 0) uses_.push_back({buffer.get(), range.offset, range.offset + bytes, access});
-  writes_buffer_ |= access == Access::kWrite;
-  return buffer->place() + range.offset;
+  if (range.uploaded) {
+    if (writes || buffer == nullptr) return Invalid("`uploaded` is only for an input in a buffer");
+    ABSL_RETURN_IF_ERROR(buffer->uploaded.Check(range.offset, range.offset + bytes));
+  }
+  const Place place{region, range.offset};
+  if (bytes == 0) return place;
+  uses_.push_back({region, range.offset, range.offset + bytes, access});
+  writes_buffer_ |= writes;
+  if (buffer == nullptr || buffer->kind == BufferKind::kPrivate) return place;
+  const bool on_host = buffer->kind == BufferKind::kSharedHost;
+  ByteCounts& counts = on_host ? shared_bytes_.host : shared_bytes_.cuda;
+  (writes ? counts.out : counts.in) += bytes;
+  const bool staged = on_host && !backend().is_host() && traffic != Traffic::kOnePass;
+  return staged ? Stage(place, bytes, access) : place;
 }
 
-absl::StatusOr<Input> Planner::Read(const Tensor& tensor) {
+Place Planner::Stage(Place place, size_t bytes, Access access) {
+  const Place copy = workspace_.Scratch(bytes);
+  if (access == Access::kRead) {
+    staging_.before.push_back({copy, place, bytes});
+  } else {
+    staging_.after.push_back({place, copy, bytes});
+  }
+  return copy;
+}
+
+absl::StatusOr<Input> Planner::Read(const Tensor& tensor, Traffic traffic) {
   ABSL_ASSIGN_OR_RETURN(const Folded folded, Fold(tensor, limits_));
   if (const auto* range = std::get_if<BufferRange>(&tensor.storage)) {
-    ABSL_ASSIGN_OR_RETURN(const Place place,
-                          Locate(*range, folded.bytes, SizeOf(tensor.dtype), Access::kRead));
+    ABSL_ASSIGN_OR_RETURN(const Place place, Locate(*range, folded.bytes, SizeOf(tensor.dtype),
+                                                    Access::kRead, traffic));
     return Input{folded, tensor.dtype, place,
                  range->temporary.empty() ? nullptr : temporaries_[range->temporary]};
   }
@@ -74,11 +92,11 @@ absl::StatusOr<Input> Planner::Read(const Tensor& tensor) {
   return Input{folded, tensor.dtype, workspace_.Input(bytes)};
 }
 
-absl::StatusOr<Input> Planner::ReadWide(const Tensor& tensor) {
+absl::StatusOr<Input> Planner::ReadWide(const Tensor& tensor, Traffic traffic) {
   if (!IsWide(tensor.dtype)) {
     return Invalid("its type is ", Name(tensor.dtype), ", but must be fp32, bf16 or fp16");
   }
-  return Read(tensor);
+  return Read(tensor, traffic);
 }
 
 absl::StatusOr<Input> Planner::ReadVector(const Tensor& tensor, int64_t size) {
@@ -90,12 +108,13 @@ absl::StatusOr<Input> Planner::ReadVector(const Tensor& tensor, int64_t size) {
   return input;
 }
 
-absl::StatusOr<Output> Planner::Write(DType dtype, Shape shape, const Destination& destination) {
+absl::StatusOr<Output> Planner::Write(DType dtype, Shape shape, const Destination& destination,
+                                      Traffic traffic) {
   ABSL_ASSIGN_OR_RETURN(const Folded folded, Fold({.dtype = dtype, .shape = shape}, limits_));
   Output output{dtype, std::move(shape), destination, folded.bytes};
   if (destination) {
-    ABSL_ASSIGN_OR_RETURN(output.place,
-                          Locate(*destination, output.bytes, SizeOf(dtype), Access::kWrite));
+    ABSL_ASSIGN_OR_RETURN(
+        output.place, Locate(*destination, output.bytes, SizeOf(dtype), Access::kWrite, traffic));
   } else {
     output.place = workspace_.Output(output.bytes);
   }
@@ -112,13 +131,18 @@ Tensor Planner::Take(const Output& output) const {
   return tensor;
 }
 
-absl::StatusOr<Kept> Planner::Keep(uint64_t bytes) {
+absl::Status Planner::CheckRoomForBytes(uint64_t bytes) const {
   const uint64_t held = *session_->account;
   if (bytes > limits_.max_session_bytes - held) {
     return absl::ResourceExhaustedError(absl::StrCat(
         "the session holds ", held, " bytes and needs ", bytes, " more, over its limit of ",
         limits_.max_session_bytes, " (--max_session_bytes)"));
   }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<Kept> Planner::Keep(uint64_t bytes) {
+  ABSL_RETURN_IF_ERROR(CheckRoomForBytes(bytes));
   auto region = std::make_shared<KeptRegion>(bytes, session_->account);
   workspace_.Adopt(region);
   return region;
@@ -131,10 +155,10 @@ absl::Status Planner::CheckRoomForObject() const {
       limits_.max_session_objects, "max_session_objects");
 }
 
-absl::Status Planner::EndOperation() {
+absl::StatusOr<Staging> Planner::EndOperation() {
   workspace_.EndOperation();
   std::vector<Use> uses = std::exchange(uses_, {});
-  if (!std::exchange(writes_buffer_, false)) return absl::OkStatus();
+  if (!std::exchange(writes_buffer_, false)) return std::exchange(staging_, {});
   std::ranges::sort(uses, {}, [](const Use& use) { return std::tie(use.buffer, use.begin); });
   const Region* buffer = nullptr;
   uint64_t used_to = 0;
@@ -149,7 +173,7 @@ absl::Status Planner::EndOperation() {
     used_to = std::max(used_to, use.end);
     if (writes) written_to = use.end;
   }
-  return absl::OkStatus();
+  return std::exchange(staging_, {});
 }
 
 }  // namespace fp8d

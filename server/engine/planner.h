@@ -4,11 +4,13 @@
 #include <memory>
 #include <optional>
 #include <string_view>
+#include <utility>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
 #include "absl/status/statusor.h"
 #include "kernels/backend.h"
+#include "server/engine/lane.h"
 #include "server/engine/operations.h"
 #include "server/engine/session.h"
 #include "server/engine/workspace.h"
@@ -16,12 +18,31 @@
 
 namespace fp8d {
 
-// A valid operation. Neither half can fail: a device's errors surface when its stream finishes.
+// The copies that stand in for an operation's use of host buffers on a GPU.
+struct Staging {
+  struct Copy {
+    Place to;
+    Place from;
+    size_t bytes;
+  };
+  std::vector<Copy> before;
+  std::vector<Copy> after;
+};
+
+// How kernels go over a tensor. A GPU streams a host buffer in place if they go once along its
+// rows, so that reading, computing and writing overlap. Otherwise they work on a copy in its own
+// memory.
+enum class Traffic { kAny, kOnePass };
+
+// A valid operation. No part can fail: a device's errors surface when its stream finishes.
 struct PlannedOperation {
   // Optional. Runs once the places have addresses.
   absl::AnyInvocable<void(Stream&)> launch;
   // Optional. Runs once the results are on the host.
   absl::AnyInvocable<Result()> collect;
+  // Optional, in place of `launch`: adds casts that may share their launches with other calls'.
+  absl::AnyInvocable<void(std::vector<CastJob>&)> casts;
+  Staging staging;
 };
 
 // A contiguous tensor that kernels will write.
@@ -47,7 +68,7 @@ struct SessionEdits {
   ScalingTransaction scaling;
   Edits<const Layer> layers;
   Edits<const Handle> handles;
-  Edits<KeptRegion> buffers;
+  Edits<Buffer> buffers;
 };
 
 // What operations share while a call is validated and laid out: the checks on tensors, buffers and
@@ -55,10 +76,12 @@ struct SessionEdits {
 class Planner {
  public:
   // `session` is null for a call without one.
-  Planner(const Backend& backend, const Limits& limits, Workspace& workspace, SessionEdits* session)
-      : backend_(backend), limits_(limits), workspace_(workspace), session_(session) {}
+  Planner(const Resources& device, const Limits& limits, Workspace& workspace,
+          SessionEdits* session)
+      : device_(device), limits_(limits), workspace_(workspace), session_(session) {}
 
-  const Backend& backend() const { return backend_; }
+  const Backend& backend() const { return device_.backend; }
+  SharedPool& shared_pool() const { return device_.shared; }
   const Limits& limits() const { return limits_; }
   Workspace& workspace() const { return workspace_; }
 
@@ -67,29 +90,35 @@ class Planner {
   // Only after RequireSession() has succeeded.
   SessionEdits& session() const { return *session_; }
 
-  absl::StatusOr<Input> Read(const Tensor& tensor);
+  absl::StatusOr<Input> Read(const Tensor& tensor, Traffic traffic = Traffic::kAny);
   // The same for a tensor that must be fp32, bf16 or fp16.
-  absl::StatusOr<Input> ReadWide(const Tensor& tensor);
+  absl::StatusOr<Input> ReadWide(const Tensor& tensor, Traffic traffic = Traffic::kAny);
   // The same for a wide tensor of shape [size] with no gaps.
   absl::StatusOr<Input> ReadVector(const Tensor& tensor, int64_t size);
-  absl::StatusOr<Output> Write(DType dtype, Shape shape, const Destination& destination = {});
+  absl::StatusOr<Output> Write(DType dtype, Shape shape, const Destination& destination = {},
+                               Traffic traffic = Traffic::kAny);
   // The finished tensor, once the results are on the host.
   Tensor Take(const Output& output) const;
   std::optional<Tensor> Take(const std::optional<Output>& output) const {
     return output ? std::optional(Take(*output)) : std::nullopt;
   }
 
-  enum class Access { kRead, kWrite };
-  absl::StatusOr<Place> Locate(const BufferRange& range, uint64_t bytes, int alignment,
-                               Access access);
-
   // Memory that outlives the call, within the session's limits.
   absl::StatusOr<Kept> Keep(uint64_t bytes);
+  absl::Status CheckRoomForBytes(uint64_t bytes) const;
   // Checks that the session has room for one more layer, handle or buffer.
   absl::Status CheckRoomForObject() const;
 
   // Refuses an operation whose results would overwrite memory that it also uses.
-  absl::Status EndOperation();
+  absl::StatusOr<Staging> EndOperation();
+
+  // Merges an amax into a slot that the call has claimed, once the results are on the host.
+  void Record(const std::string& slot, float amax) {
+    session_->scaling.Record(slot, amax);
+    recorded_.push_back({slot, session_->scaling.FormatOf(slot), amax});
+  }
+  // What has been recorded since the last time.
+  std::vector<Observation> TakeRecorded() { return std::exchange(recorded_, {}); }
 
   // Adds to the call's totals, for the metrics.
   void Count(const Counts& counts) {
@@ -97,9 +126,15 @@ class Planner {
     counts_.clipped += counts.clipped;
   }
   const Counts& counts() const { return counts_; }
+  const SharedBytes& shared_bytes() const { return shared_bytes_; }
 
  private:
-  absl::StatusOr<Kept> FindMemory(const BufferRange& range) const;
+  enum class Access { kRead, kWrite };
+
+  absl::StatusOr<Place> Locate(const BufferRange& range, uint64_t bytes, int alignment,
+                               Access access, Traffic traffic);
+  absl::StatusOr<const Region*> FindTemporary(const BufferRange& range) const;
+  Place Stage(Place place, size_t bytes, Access access);
   absl::Status MakeTemporary(const BufferRange& range, uint64_t bytes);
 
   struct Use {
@@ -109,14 +144,17 @@ class Planner {
     Access access;
   };
 
-  const Backend& backend_;
+  const Resources& device_;
   const Limits& limits_;
   Workspace& workspace_;
   SessionEdits* const session_;
   Named<KeptRegion> temporaries_;
   std::vector<Use> uses_;  // Of buffers, by the operation being planned.
   bool writes_buffer_ = false;
+  Staging staging_;
+  std::vector<Observation> recorded_;
   Counts counts_;
+  SharedBytes shared_bytes_;
 };
 
 // Each checks one operation and reserves its memory. The operation must outlive the result.
@@ -134,8 +172,6 @@ absl::StatusOr<PlannedOperation> Plan(const op::Backward& op, Planner& planner);
 absl::StatusOr<PlannedOperation> Plan(const op::FetchGradients& op, Planner& planner);
 absl::StatusOr<PlannedOperation> Plan(const op::DropHandles& op, Planner& planner);
 absl::StatusOr<PlannedOperation> Plan(const op::CreateBuffer& op, Planner& planner);
-absl::StatusOr<PlannedOperation> Plan(const op::WriteBuffer& op, Planner& planner);
-absl::StatusOr<PlannedOperation> Plan(const op::ReadBuffer& op, Planner& planner);
 absl::StatusOr<PlannedOperation> Plan(const op::DeleteBuffer& op, Planner& planner);
 
 }  // namespace fp8d

@@ -8,7 +8,9 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
+#include "server/engine/buffer.h"
 #include "server/engine/layers/layer.h"
 #include "server/engine/region.h"
 #include "server/session/scaling_state.h"
@@ -77,6 +79,14 @@ struct Session {
         device(device_index),
         scaling(snapshot) {}
 
+  // For readers other than the session's calls.
+  absl::StatusOr<std::shared_ptr<Buffer>> FindBuffer(std::string_view buffer_id) {
+    const absl::MutexLock lock(mutex);
+    const auto found = buffers.find(buffer_id);
+    if (found == buffers.end()) return NoSuchBuffer(buffer_id);
+    return found->second;
+  }
+
   const std::string id;
   const std::string label;
   const size_t device;
@@ -86,7 +96,7 @@ struct Session {
   ScalingState scaling;
   Named<const Layer> layers;
   Named<const Handle> handles;
-  Named<KeptRegion> buffers;
+  Named<Buffer> buffers;
 };
 
 }  // namespace fp8d

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "absl/log/log.h"
+#include "absl/strings/str_join.h"
 #include "server/errors.h"
 #include "server/session/random_id.h"
 
@@ -12,7 +13,13 @@ namespace fp8d {
 Sessions::Sessions(const Limits& limits, std::vector<std::string> devices)
     : limits_(limits), devices_(std::move(devices)), table_(limits.max_sessions) {}
 
-size_t Sessions::LeastLoadedDevice() {
+absl::StatusOr<size_t> Sessions::ChooseDevice(std::string_view name) {
+  if (!name.empty()) {
+    const auto found = std::ranges::find(devices_, name);
+    if (found != devices_.end()) return found - devices_.begin();
+    return Invalid("the device ", Quote(name),
+                   " is not among the server's: ", absl::StrJoin(devices_, ", "));
+  }
   if (devices_.size() == 1) return 0;
   std::vector<size_t> load(devices_.size());
   for (const auto& lease : table_.List()) ++load[lease.session->device];
@@ -20,7 +27,7 @@ size_t Sessions::LeastLoadedDevice() {
 }
 
 absl::StatusOr<SessionSummary> Sessions::Open(const Snapshot& state, double lease_seconds,
-                                              const std::string& label) {
+                                              const std::string& label, std::string_view device) {
   ABSL_RETURN_IF_ERROR(Validate(state, limits_));
   ABSL_RETURN_IF_ERROR(
       CheckLimit("bytes in the label", label.size(), limits_.max_name_bytes, "max_name_bytes"));
@@ -35,10 +42,10 @@ absl::StatusOr<SessionSummary> Sessions::Open(const Snapshot& state, double leas
         absl::StrCat("a lease of ", lease_seconds, "s is over the limit of ",
                      absl::FormatDuration(limits_.max_lease), " (--max_lease)"));
   }
+  ABSL_ASSIGN_OR_RETURN(const size_t index, ChooseDevice(device));
   const std::string id = RandomId();
-  ABSL_ASSIGN_OR_RETURN(
-      const auto lease,
-      table_.Add(id, std::make_shared<Session>(id, label, LeastLoadedDevice(), state), length));
+  ABSL_ASSIGN_OR_RETURN(const auto lease,
+                        table_.Add(id, std::make_shared<Session>(id, label, index, state), length));
   return Summarize(lease);
 }
 

@@ -39,9 +39,9 @@ class Sessions {
  public:
   Sessions(const Limits& limits, std::vector<std::string> devices);
 
-  // Opens a session on the device that has the fewest. A lease of 0 takes the default.
+  // A lease of 0 takes the default, and no device the one that has the fewest sessions.
   absl::StatusOr<SessionSummary> Open(const Snapshot& state, double lease_seconds,
-                                      const std::string& label);
+                                      const std::string& label, std::string_view device = {});
   absl::StatusOr<SessionDetail> Get(std::string_view id, bool all_slots,
                                     const std::vector<std::string>& slots);
   std::vector<SessionSummary> List();
@@ -57,7 +57,7 @@ class Sessions {
 
  private:
   SessionSummary Summarize(const LeaseTable<Session>::Lease& lease) const;
-  size_t LeastLoadedDevice();
+  absl::StatusOr<size_t> ChooseDevice(std::string_view name);
 
   const Limits& limits_;
   const std::vector<std::string> devices_;

@@ -96,8 +96,8 @@ Source SourcePlan::Resolve() const {
 }
 
 absl::StatusOr<ProducedSource> PlanSource(const Tensor& input, const ProducerSpec& producer,
-                                          Planner& planner) {
-  ABSL_ASSIGN_OR_RETURN(const Input first, planner.ReadWide(input));
+                                          Planner& planner, Traffic traffic) {
+  ABSL_ASSIGN_OR_RETURN(const Input first, planner.ReadWide(input, traffic));
   ProducedSource result{SourcePlan::Of(first), input.shape, first};
   if (std::holds_alternative<std::monostate>(producer)) return result;
   ABSL_RETURN_IF_ERROR(RequireContiguousRows(first));

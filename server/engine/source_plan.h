@@ -56,7 +56,7 @@ struct ProducedSource {
 
 // The caller gives a norm's residual sum its place, if it wants it.
 absl::StatusOr<ProducedSource> PlanSource(const Tensor& input, const ProducerSpec& producer,
-                                          Planner& planner);
+                                          Planner& planner, Traffic traffic = Traffic::kAny);
 
 }  // namespace fp8d
 

@@ -20,6 +20,7 @@ struct BufferRange {
   std::string id;
   uint64_t offset = 0;
   std::string temporary;
+  bool uploaded = false;
 };
 
 struct Tensor {

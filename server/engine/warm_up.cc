@@ -2,6 +2,7 @@
 
 #include <string>
 
+#include "server/engine/execute.h"
 #include "server/errors.h"
 
 namespace fp8d {
@@ -44,7 +45,8 @@ absl::Status WarmUp(const Lane& lane) {
                                                .keep_as = layer});
       call.operations.emplace_back(op::Backward{.handle = layer, .grad_output = square});
     }
-    ABSL_RETURN_IF_ERROR(In(Execute(call, &session, lane, Limits{}).status(), "warm-up"));
+    const SessionCall batch[] = {{call, &session}};
+    ABSL_RETURN_IF_ERROR(In(Execute(batch, lane, Limits{}).front().status(), "warm-up"));
   }
   return absl::OkStatus();
 }

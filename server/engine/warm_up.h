@@ -2,7 +2,7 @@
 #define FP8D_SERVER_ENGINE_WARM_UP_H_
 
 #include "absl/status/status.h"
-#include "server/engine/execute.h"
+#include "server/engine/lane.h"
 
 namespace fp8d {
 

@@ -29,6 +29,13 @@ absl::StatusOr<Block> Share(MemoryPool& pool, std::initializer_list<Region*> reg
 
 }  // namespace
 
+void Flatten(const absl::Cord& bytes, std::byte* to) {
+  for (const std::string_view piece : bytes.Chunks()) {
+    std::memcpy(to, piece.data(), piece.size());
+    to += piece.size();
+  }
+}
+
 Place Workspace::Reserve(Region& region, size_t bytes, size_t alignment) {
   const size_t offset = AlignUp(region.size, alignment);
   region.size = offset + bytes;
@@ -74,13 +81,8 @@ absl::Status Workspace::Allocate() {
 }
 
 void Workspace::Gather() {
-  for (const auto& [offset, bytes] : pending_inputs_) {
-    std::byte* to = host_input_block_.get() + offset;
-    for (const std::string_view chunk : bytes.Chunks()) {
-      std::memcpy(to, chunk.data(), chunk.size());
-      to += chunk.size();
-    }
-  }
+  for (const auto& [offset, bytes] : pending_inputs_)
+    Flatten(bytes, host_input_block_.get() + offset);
   pending_inputs_.clear();
 }
 

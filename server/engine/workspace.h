@@ -13,6 +13,8 @@
 
 namespace fp8d {
 
+void Flatten(const absl::Cord& bytes, std::byte* to);
+
 // One call's memory. However many tensors the call has, its inputs go to the device in one copy,
 // one fill zeroes what must be zero, and its results come back in one copy.
 //

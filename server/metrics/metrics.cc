@@ -29,6 +29,22 @@ const Histogram::BucketBoundaries& Buckets() {
   return buckets;
 }
 
+class TransportCounters {
+ public:
+  TransportCounters(Family<Counter>& family, const char* transport)
+      : in_(family.Add({{"transport", transport}, {"direction", "in"}})),
+        out_(family.Add({{"transport", transport}, {"direction", "out"}})) {}
+
+  void Add(ByteCounts bytes) {
+    in_.Increment(static_cast<double>(bytes.in));
+    out_.Increment(static_cast<double>(bytes.out));
+  }
+
+ private:
+  Counter& in_;
+  Counter& out_;
+};
+
 }  // namespace
 
 class Metrics::Impl final : public prometheus::Collectable {
@@ -66,8 +82,9 @@ class Metrics::Impl final : public prometheus::Collectable {
     sessions.Set(static_cast<double>(now.sessions));
     for (const DeviceStatus& device : now.devices) {
       queued.Add({{"device", device.name}}).Set(static_cast<double>(device.queued_bytes));
-      for (const auto& [kind, use] :
-           {std::pair("device", device.memory), {"pinned", device.pinned}}) {
+      for (const auto& [kind, use] : {std::pair("device", device.memory),
+                                      {"pinned", device.pinned},
+                                      {"shared", device.shared}}) {
         for (const auto& [state, bytes] :
              {std::pair("used", use.used), {"cached", use.cached}, {"limit", use.limit}}) {
           memory.Add({{"device", device.name}, {"kind", kind}, {"state", state}})
@@ -83,10 +100,11 @@ class Metrics::Impl final : public prometheus::Collectable {
   Family<Counter>& calls = Add<Counter>("fp8d_calls_total", "Calls, by method and gRPC status.");
   Family<Histogram>& call_seconds =
       Add<Histogram>("fp8d_call_duration_seconds", "Time from a parsed request to its response.");
-  Family<Counter>& bytes = Add<Counter>("fp8d_transferred_bytes_total",
-                                        "Inline tensor bytes of the calls that succeeded.");
-  Counter& bytes_in = bytes.Add({{"direction", "in"}});
-  Counter& bytes_out = bytes.Add({{"direction", "out"}});
+  Family<Counter>& bytes =
+      Add<Counter>("fp8d_transferred_bytes_total", "Tensor bytes of the calls that succeeded.");
+  TransportCounters network{bytes, "network"};
+  TransportCounters shared_memory{bytes, "shared_memory"};
+  TransportCounters cuda_ipc{bytes, "cuda_ipc"};
   Counter& nonfinite =
       Add<Counter>("fp8d_nonfinite_elements_total", "NaNs and infinities in inputs.").Add({});
   Counter& clipped =
@@ -129,18 +147,21 @@ void Metrics::CountCall(std::string_view method, absl::StatusCode code, double s
   impl_->call_seconds.Add({{"method", name}}, Buckets()).Observe(seconds);
 }
 
-void Metrics::CountWork(size_t device, const StageTimes& stages,
-                        const std::vector<KernelTime>& kernels) {
+void Metrics::CountStages(const StageTimes& stages) {
   const std::array seconds = {stages.queue, stages.copy_in, stages.compute, stages.copy_out};
   for (size_t i = 0; i < seconds.size(); ++i) impl_->stages[i]->Observe(seconds[i]);
+}
+
+void Metrics::CountKernels(size_t device, const std::vector<KernelTime>& kernels) {
   for (const KernelTime& time : kernels) {
     impl_->kernels[device][static_cast<size_t>(time.kernel)]->Observe(time.seconds);
   }
 }
 
-void Metrics::CountBytes(uint64_t in, uint64_t out) {
-  impl_->bytes_in.Increment(static_cast<double>(in));
-  impl_->bytes_out.Increment(static_cast<double>(out));
+void Metrics::CountBytes(ByteCounts network, const SharedBytes& shared) {
+  impl_->network.Add(network);
+  impl_->shared_memory.Add(shared.host);
+  impl_->cuda_ipc.Add(shared.cuda);
 }
 
 void Metrics::CountElements(uint64_t nonfinite, uint64_t clipped) {

@@ -21,6 +21,17 @@ struct StageTimes {
   double copy_out = 0;
 };
 
+struct ByteCounts {
+  uint64_t in = 0;
+  uint64_t out = 0;
+};
+
+// What a call read from, and wrote to, memory that its client shares.
+struct SharedBytes {
+  ByteCounts host;
+  ByteCounts cuda;
+};
+
 struct MemoryUse {
   uint64_t used = 0;
   uint64_t cached = 0;
@@ -30,8 +41,10 @@ struct MemoryUse {
 struct DeviceStatus {
   std::string name;
   std::string description;
+  std::string uuid;
   MemoryUse memory;
   MemoryUse pinned;
+  MemoryUse shared;
   uint64_t queued_bytes = 0;
 };
 
@@ -52,9 +65,10 @@ class Metrics {
   void StopServing();
 
   void CountCall(std::string_view method, absl::StatusCode code, double seconds);
+  void CountStages(const StageTimes& stages);
   // `device` indexes the constructor's list.
-  void CountWork(size_t device, const StageTimes& stages, const std::vector<KernelTime>& kernels);
-  void CountBytes(uint64_t in, uint64_t out);
+  void CountKernels(size_t device, const std::vector<KernelTime>& kernels);
+  void CountBytes(ByteCounts network, const SharedBytes& shared);
   void CountElements(uint64_t nonfinite, uint64_t clipped);
   void CountExpiredSessions(uint64_t sessions);
 

@@ -10,7 +10,7 @@ namespace fp8d::rpc {
 namespace {
 
 BufferRange DecodeRange(const v1::BufferRange& range) {
-  return {range.buffer_id(), range.offset(), range.temporary()};
+  return {range.buffer_id(), range.offset(), range.temporary(), range.uploaded()};
 }
 
 Destination DecodeDestination(bool present, const v1::BufferRange& range) {
@@ -183,6 +183,7 @@ absl::StatusOr<op::CreateLayer> Decoder::Decode(const v1::CreateLayerRequest& re
 
 absl::StatusOr<op::SetWeights> Decoder::Decode(const v1::SetWeightsRequest& request) {
   op::SetWeights op{.layer = request.layer()};
+  if (request.has_weight_scale()) op.weight_scale = request.weight_scale();
   ABSL_ASSIGN_OR_RETURN(op.weight,
                         DecodeOptional(request.has_weight(), request.weight(), "weight"));
   ABSL_ASSIGN_OR_RETURN(op.bias, DecodeOptional(request.has_bias(), request.bias(), "bias"));
@@ -249,7 +250,8 @@ absl::StatusOr<op::DropHandles> Decoder::Decode(const v1::DropHandlesRequest& re
 }
 
 absl::StatusOr<op::CreateBuffer> Decoder::Decode(const v1::CreateBufferRequest& request) {
-  return op::CreateBuffer{request.size()};
+  ABSL_ASSIGN_OR_RETURN(const BufferKind kind, kBufferKinds.Decode(request.kind()));
+  return op::CreateBuffer{request.size(), kind};
 }
 
 absl::StatusOr<op::WriteBuffer> Decoder::Decode(const v1::WriteBufferRequest& request) {

@@ -24,6 +24,16 @@ void EncodeCounts(const Counts& counts, Message& wire) {
 }
 
 template <typename Message>
+void EncodeRecorded(const std::vector<Observation>& recorded, Message& wire) {
+  for (const auto& [slot, format, amax] : recorded) {
+    v1::Observation& observation = *wire.add_recorded();
+    observation.set_slot(slot);
+    if (format) observation.set_format(kFormats.Encode(*format));
+    observation.set_amax(amax);
+  }
+}
+
+template <typename Message>
 void EncodeParameters(const Parameters& parameters, Message* wire) {
   if (parameters.weight) EncodeTensor(*parameters.weight, wire->mutable_weight());
   if (parameters.bias) EncodeTensor(*parameters.bias, wire->mutable_bias());
@@ -183,10 +193,11 @@ void Encode(const Result& result, v1::ForwardResponse& response) {
   EncodeTensor(forward.output, response.mutable_output());
   if (forward.residual_sum) EncodeTensor(*forward.residual_sum, response.mutable_residual_sum());
   EncodeCounts(forward.counts, response);
+  EncodeRecorded(forward.recorded, response);
 }
 
 void Encode(const Result& result, v1::BackwardResponse& response) {
-  const auto& [grad_input, layer, norm, through_norm, counts] =
+  const auto& [grad_input, layer, norm, through_norm, counts, recorded] =
       std::get<op::Backward::Result>(result);
   if (grad_input) EncodeTensor(*grad_input, response.mutable_grad_input());
   EncodeGradients(layer, response);
@@ -194,6 +205,7 @@ void Encode(const Result& result, v1::BackwardResponse& response) {
   if (through_norm.weight || through_norm.bias)
     EncodeParameters(through_norm, response.mutable_through_norm());
   EncodeCounts(counts, response);
+  EncodeRecorded(recorded, response);
 }
 
 void Encode(const Result& result, v1::GetWeightsResponse& response) {
@@ -213,7 +225,9 @@ void Encode(const Result& result, v1::DropHandlesResponse& response) {
 }
 
 void Encode(const Result& result, v1::CreateBufferResponse& response) {
-  response.set_buffer_id(std::get<op::CreateBuffer::Result>(result));
+  const auto& [id, size] = std::get<op::CreateBuffer::Result>(result);
+  response.set_buffer_id(id);
+  response.set_size(size);
 }
 
 void Encode(const Result& result, v1::ReadBufferResponse& response) {
@@ -262,6 +276,7 @@ void Encode(const Gauges& gauges, const Limits& limits, v1::GetServerInfoRespons
     v1::Device& device = *response.add_devices();
     device.set_name(status.name);
     device.set_description(status.description);
+    device.set_uuid(status.uuid);
     device.set_memory_limit_bytes(status.memory.limit);
     device.set_memory_used_bytes(status.memory.used);
   }
@@ -277,6 +292,8 @@ void Encode(const Gauges& gauges, const Limits& limits, v1::GetServerInfoRespons
   wire.set_max_session_bytes(limits.max_session_bytes);
   wire.set_max_session_objects(limits.max_session_objects);
   wire.set_max_queued_bytes(limits.max_queued_bytes);
+  wire.set_max_unread_bytes(limits.max_unread_bytes);
+  wire.set_max_shared_buffers(limits.max_shared_buffers);
   wire.set_max_lease_seconds(absl::ToDoubleSeconds(limits.max_lease));
 }
 

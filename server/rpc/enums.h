@@ -10,6 +10,7 @@
 #include <utility>
 
 #include "absl/status/statusor.h"
+#include "fp8d/v1/buffer.pb.h"
 #include "fp8d/v1/run.pb.h"
 #include "server/engine/operations.h"
 #include "server/errors.h"
@@ -53,6 +54,14 @@ inline constexpr auto kDTypes =
                                             {v1::DATA_TYPE_E5M2, DType::kE5M2},
                                             {v1::DATA_TYPE_E8M0, DType::kE8M0},
                                         });
+
+inline constexpr auto kBufferKinds = Table<v1::BufferKind, BufferKind>(
+    "buffer kind", {
+                       {v1::BUFFER_KIND_UNSPECIFIED, BufferKind::kPrivate},
+                       {v1::BUFFER_KIND_PRIVATE, BufferKind::kPrivate},
+                       {v1::BUFFER_KIND_SHARED_HOST, BufferKind::kSharedHost},
+                       {v1::BUFFER_KIND_SHARED_CUDA, BufferKind::kSharedCuda},
+                   });
 
 inline constexpr auto kFormats =
     Table<v1::Format, Format>("format", {

@@ -1,61 +1,58 @@
 #include "server/rpc/service.h"
 
+#include <functional>
 #include <string>
 #include <type_traits>
 #include <utility>
 
-#include "absl/log/log.h"
 #include "fp8d/v1/service.grpc.pb.h"
-#include "server/clock.h"
 #include "server/errors.h"
 #include "server/rpc/decode.h"
 #include "server/rpc/encode.h"
+#include "server/rpc/reactors.h"
 
 namespace fp8d::rpc {
 namespace {
 
-using Context = grpc::CallbackServerContext;
-using Reactor = grpc::ServerUnaryReactor;
-
-// Ends one call: the one place where a status is counted and turned into gRPC's.
-class Reply {
- public:
-  Reply(Context* context, std::string_view method, Metrics& metrics)
-      : context_(context),
-        reactor_(context->DefaultReactor()),
-        method_(method),
-        metrics_(metrics) {}
-
-  Reactor* reactor() const { return reactor_; }
-
-  // The call's context and messages may be gone when this returns.
-  Reactor* Send(const absl::Status& status) const {
-    metrics_.CountCall(method_, status.code(), SecondsSince(start_));
-    LOG_IF_EVERY_N_SEC(ERROR, absl::IsInternal(status), 1) << method_ << ": " << status;
-    if (const auto reason = status.GetPayload(kReasonKey)) {
-      context_->AddTrailingMetadata(std::string(kReasonKey), std::string(*reason));
+// Only a peer on a Unix socket is sure to be on this machine, with a way to receive descriptors.
+template <typename Request>
+absl::Status CheckPeer(const Request& request, const Context& context) {
+  if constexpr (std::is_same_v<Request, v1::CreateBufferRequest>) {
+    const bool shared = request.kind() == v1::BUFFER_KIND_SHARED_HOST ||
+                        request.kind() == v1::BUFFER_KIND_SHARED_CUDA;
+    if (shared && !context.peer().starts_with("unix:")) {
+      return absl::FailedPreconditionError(
+          "memory is shared only over a Unix socket; connect to a --listen=unix:PATH address");
     }
-    reactor_->Finish({static_cast<grpc::StatusCode>(status.code()), std::string(status.message())});
-    return reactor_;
   }
-
- private:
-  Context* context_;
-  Reactor* reactor_;
-  std::string_view method_;
-  Metrics& metrics_;
-  absl::Duration start_ = MonotonicNow();
-};
+  return absl::OkStatus();
+}
 
 class Service final : public v1::Fp8Service::CallbackService {
  public:
-  Service(Engine& engine, Metrics& metrics) : engine_(engine), metrics_(metrics) {}
+  Service(Engine& engine, Metrics& metrics)
+      : engine_(engine),
+        metrics_(metrics),
+        backlog_(engine.limits().max_unread_bytes),
+        intake_(engine.limits()) {
+    Meter<v1::QuantizeRequest, v1::QuantizeResponse>("Quantize");
+    Meter<v1::DequantizeRequest, v1::DequantizeResponse>("Dequantize");
+    Meter<v1::ComputeScalesRequest, v1::ComputeScalesResponse>("ComputeScales");
+    Meter<v1::CreateLayerRequest, v1::CreateLayerResponse>("CreateLayer");
+    Meter<v1::SetWeightsRequest, v1::SetWeightsResponse>("SetWeights");
+    Meter<v1::ForwardRequest, v1::ForwardResponse>("Forward");
+    Meter<v1::BackwardRequest, v1::BackwardResponse>("Backward");
+    Meter<v1::WriteBufferRequest, v1::WriteBufferResponse>("WriteBuffer");
+    Meter<v1::RunRequest, v1::RunResponse>("Run");
+  }
 
 // ROUTE is Answer for a method that needs no device, and Queue for one that does.
-#define FP8D_METHOD(NAME, ROUTE)                                                                  \
-  Reactor* NAME(Context* context, const v1::NAME##Request* request, v1::NAME##Response* response) \
-      override {                                                                                  \
-    return ROUTE(Reply(context, #NAME, metrics_), context, *request, *response);                  \
+#define FP8D_METHOD(NAME, ROUTE)                                                     \
+  grpc::ServerUnaryReactor* NAME(Context* context, const v1::NAME##Request* request, \
+                                 v1::NAME##Response* response) override {            \
+    auto* reply = new UnaryReply(context, #NAME, metrics_);                          \
+    ROUTE(*reply, *request, *response);                                              \
+    return reply;                                                                    \
   }
   FP8D_METHOD(GetServerInfo, Answer)
   FP8D_METHOD(CreateSession, Answer)
@@ -65,57 +62,79 @@ class Service final : public v1::Fp8Service::CallbackService {
   FP8D_METHOD(DeleteSession, Answer)
   FP8D_METHOD(ExportSession, Answer)
   FP8D_METHOD(ImportSession, Answer)
-  FP8D_METHOD(Quantize, Queue)
-  FP8D_METHOD(Dequantize, Queue)
-  FP8D_METHOD(ComputeScales, Queue)
   FP8D_METHOD(Observe, Queue)
   FP8D_METHOD(Step, Queue)
-  FP8D_METHOD(CreateLayer, Queue)
-  FP8D_METHOD(SetWeights, Queue)
   FP8D_METHOD(DeleteLayer, Queue)
-  FP8D_METHOD(Forward, Queue)
   FP8D_METHOD(GetWeights, Queue)
-  FP8D_METHOD(Backward, Queue)
   FP8D_METHOD(FetchGradients, Queue)
   FP8D_METHOD(DropHandles, Queue)
   FP8D_METHOD(CreateBuffer, Queue)
-  FP8D_METHOD(WriteBuffer, Queue)
   FP8D_METHOD(ReadBuffer, Queue)
   FP8D_METHOD(DeleteBuffer, Queue)
-  FP8D_METHOD(Run, Queue)
 #undef FP8D_METHOD
 
  private:
+  // Queues the calls of a method whose requests carry tensors, once the intake has let them in.
   template <typename Request, typename Response>
-  Reactor* Answer(const Reply& reply, Context*, const Request& request, Response& response) {
-    return reply.Send(Handle(request, response));
+  void Meter(std::string_view name) {
+    const auto start = [this, name](Context* context) {
+      return new MeteredReply<Request, Response>(
+          context, name, metrics_, intake_,
+          std::bind_front(&Service::Queue<Request, Response>, this));
+    };
+    const int index =
+        google::protobuf::DescriptorPool::generated_pool()
+            ->FindMethodByName(absl::StrCat(v1::Fp8Service::service_full_name(), ".", name))
+            ->index();
+    // The first makes the method a stream, and the second gives it back to the callback API.
+    using Handler = grpc::internal::CallbackBidiHandler<Request, Response>;
+    MarkMethodStreamed(index, new Handler(start));
+    MarkMethodCallback(index, new Handler(start));
   }
 
   template <typename Request, typename Response>
-  Reactor* Queue(const Reply& reply, Context* context, const Request& request, Response& response) {
-    constexpr bool kIsRun = std::is_same_v<Request, v1::RunRequest>;
+  void Answer(Reply& reply, const Request& request, Response& response) {
+    reply.Send(Handle(request, response));
+  }
+
+  template <typename Request, typename Response>
+  void Queue(Reply& reply, const Request& request, Response& response) {
+    const Context* context = &reply.context();
     auto decoded = Decoder(engine_.limits()).Decode(request);
     if (!decoded.ok()) return reply.Send(decoded.status());
+    if (const absl::Status peer = CheckPeer(request, *context); !peer.ok()) return reply.Send(peer);
+    using Decoded = typename decltype(decoded)::value_type;
+    constexpr bool kIsRun = std::is_same_v<Request, v1::RunRequest>;
+    const std::string client =
+        request.session_id().empty() ? context->peer() : request.session_id();
     Call call{.session_id = request.session_id(),
+              .client = client,
               .bytes = request.ByteSizeLong(),
-              .abandoned = [context] { return context->IsCancelled(); }};
+              .check_turn = [this, context, client] { return CheckTurn(*context, client); }};
     if constexpr (requires { request.step(); }) call.step = request.step();
     if constexpr (kIsRun) {
       call.operations = *std::move(decoded);
       call.digest = DigestOf(request);
+    } else if constexpr (std::is_constructible_v<Chunk, Decoded>) {
+      call.chunk = *std::move(decoded);
     } else {
       call.operations.emplace_back(*std::move(decoded));
     }
-    engine_.Submit(std::move(call), [&, reply](const absl::StatusOr<Outcome>& outcome) {
+    engine_.Submit(std::move(call), [&, client](const absl::StatusOr<Outcome>& outcome) {
+      if (!outcome.ok()) return reply.Send(outcome.status());
       if constexpr (kIsRun) {
-        if (outcome.ok()) Encode(request, *outcome, response);
-      } else if constexpr (!std::is_same_v<typename decltype(decoded)::value_type::Result,
-                                           std::monostate>) {
-        if (outcome.ok()) Encode(outcome->results.front(), response);
+        Encode(request, *outcome, response);
+      } else if constexpr (!std::is_same_v<typename Decoded::Result, std::monostate>) {
+        Encode(outcome->results.front(), response);
       }
-      reply.Send(outcome.status());
+      reply.Hold(backlog_, client, outcome->bytes_out);
+      reply.Send(absl::OkStatus());
     });
-    return reply.reactor();
+  }
+
+  absl::Status CheckTurn(const Context& context, const std::string& client) const {
+    if (!context.IsCancelled()) return backlog_.Check(client);
+    return absl::CancelledError("the call was cancelled, or its deadline passed, before its turn");
   }
 
   template <typename Response>
@@ -134,17 +153,18 @@ class Service final : public v1::Fp8Service::CallbackService {
   absl::Status Handle(const v1::CreateSessionRequest& request,
                       v1::CreateSessionResponse& response) {
     ABSL_ASSIGN_OR_RETURN(const ScalingOptions options, Decode(request.options()));
-    return SetSession(
-        engine_.sessions().Open({.options = options}, request.lease_seconds(), request.label()),
-        response);
+    return SetSession(engine_.sessions().Open({.options = options}, request.lease_seconds(),
+                                              request.label(), request.device()),
+                      response);
   }
 
   absl::Status Handle(const v1::ImportSessionRequest& request,
                       v1::ImportSessionResponse& response) {
     if (!request.has_state()) return Invalid("the state is missing");
     ABSL_ASSIGN_OR_RETURN(const Snapshot state, Decode(request.state(), engine_.limits()));
-    return SetSession(engine_.sessions().Open(state, request.lease_seconds(), request.label()),
-                      response);
+    return SetSession(
+        engine_.sessions().Open(state, request.lease_seconds(), request.label(), request.device()),
+        response);
   }
 
   absl::Status Handle(const v1::GetSessionRequest& request, v1::GetSessionResponse& response) {
@@ -179,6 +199,8 @@ class Service final : public v1::Fp8Service::CallbackService {
 
   Engine& engine_;
   Metrics& metrics_;
+  Backlog backlog_;
+  Intake intake_;
 };
 
 }  // namespace

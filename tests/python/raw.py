@@ -50,8 +50,8 @@ def in_buffer(buffer_id, shape, offset=0, dtype=FP32):
     return {"dtype": dtype, "shape": shape, "buffer": at(buffer_id, offset)}
 
 
-def create_buffer(stub, session, size):
-    request = buffer_pb2.CreateBufferRequest(session_id=session.id, size=size)
+def create_buffer(stub, session, size, kind=None):
+    request = buffer_pb2.CreateBufferRequest(session_id=session.id, size=size, kind=kind)
     return stub.CreateBuffer(request).buffer_id
 
 

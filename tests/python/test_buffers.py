@@ -1,5 +1,7 @@
 """Tensors in server buffers, and strided tensors, through the plain stub."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -122,3 +124,43 @@ def test_a_buffer_serves_only_its_session(client, stub, session, buffer):
     with refused("INVALID_ARGUMENT", "session"):
         raw.quantize(stub, [item])
     assert read(stub, session, at(buffer), SIZE) == bytes(SIZE)
+
+
+def cast_upload(stub, session, buffer, count, offset=0):
+    source = in_buffer(buffer, [count], offset)
+    source["buffer"]["uploaded"] = True
+    return raw.quantize(stub, [{"input": source}], session_id=session.id).tensors[0]
+
+
+def test_a_missing_chunk_is_named(stub, session, buffer):
+    ones = np.ones(16, np.float32).tobytes()
+    with refused("FAILED_PRECONDITION", "missing", "256 bytes at offset 0"):
+        cast_upload(stub, session, buffer, 64)
+    for offset in (128, 0):
+        write(stub, session, at(buffer, offset), ones)
+    assert cast_upload(stub, session, buffer, 8, 144).data.data == b"\x7e" * 8
+    for gap in (64, 192):
+        with refused("FAILED_PRECONDITION", f"64 bytes at offset {gap}"):
+            cast_upload(stub, session, buffer, 64)
+        write(stub, session, at(buffer, gap), ones)
+    assert cast_upload(stub, session, buffer, 64).data.data == b"\x7e" * 64
+
+
+def test_repeated_and_overlapping_chunks(stub, session, buffer):
+    expected = np.zeros(64, np.float32)
+    for value, (start, end) in enumerate([(0, 20), (0, 20), (40, 64), (10, 50), (15, 16)], 1):
+        expected[start:end] = value
+        write(stub, session, at(buffer, 4 * start), expected[start:end].tobytes())
+    result = cast_upload(stub, session, buffer, 64)
+    assert result.data.data == reference.quantize(expected).data.tobytes()
+
+
+def test_chunks_in_any_order_from_many_threads(stub, session):
+    rng = np.random.default_rng(0)
+    data, chunk = rng.bytes(1 << 22), 1 << 15
+    buffer = create_buffer(stub, session, len(data))
+    offsets = rng.permutation(range(0, len(data), chunk)).tolist()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda i: write(stub, session, at(buffer, i), data[i : i + chunk]), offsets))
+        pieces = pool.map(lambda i: read(stub, session, at(buffer, i), chunk), sorted(offsets))
+        assert b"".join(pieces) == data

@@ -179,3 +179,40 @@ def test_the_timing_of_a_batch(stub, session, device):
         assert len(many.kernels) <= len(few.kernels)
     assert all(kernel.seconds > 0 for kernel in many.kernels)
     assert many.compute_seconds > 0
+
+
+def test_passes_return_the_amaxes_that_they_recorded(stub, session):
+    session.linear("fc", np.float32([[2, 0]]))
+    results = raw.run(
+        stub,
+        session,
+        {"quantize": {"items": [raw.delayed("other", [9])]}},
+        raw.forward("fc", [[1, 3]], keep_as="h"),
+        raw.forward("fc", [[1, 7]], read_only=True),
+        raw.backward("h", [[5]]),
+    ).results
+    passes = results[1].forward, results[2].forward, results[3].backward
+    recorded = [{o.slot: (o.format, o.amax) for o in each.recorded} for each in passes]
+    assert recorded == [{"fc/input": (1, 3), "fc/weight": (1, 2)}, {}, {"fc/grad_output": (2, 5)}]
+
+
+@pytest.mark.parametrize("recipe", ["delayed", "tensorwise"])
+@pytest.mark.parametrize("dtype", ["bf16", "fp32"])
+def test_a_weight_that_is_given_in_fp8_is_used_as_it_is(stub, session, recipe, dtype):
+    weight, x = reference.normal((48, 32), dtype), np.eye(32, dtype=np.float32)
+    q = session.quantize(weight, scale=37.3)
+    fc = session.linear("fc", weight, recipe=recipe)
+    payload = {"dtype": raw.E4M3, "shape": weight.shape, "data": q.data.tobytes()}
+    raw.run(
+        stub, session, {"set_weights": {"layer": "fc", "weight": payload, "weight_scale": 37.3}}
+    )
+    np.testing.assert_allclose(fc.forward(x).T, q.dequantize(), rtol=1e-6)
+    assert "fc/weight" not in session.slots()
+    session.linear("rows", weight, recipe="rowwise")
+    for fields, cause in [
+        ({"layer": "rows", "weight": payload, "weight_scale": 1}, "recipe"),
+        ({"layer": "fc", "weight": payload, "weight_scale": 0}, "between"),
+        ({"layer": "fc", "weight": raw.ones(48, 32), "weight_scale": 1}, "e4m3"),
+    ]:
+        with raw.refused("INVALID_ARGUMENT", "weight_scale", cause):
+            raw.run(stub, session, {"set_weights": fields})

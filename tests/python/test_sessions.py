@@ -151,3 +151,10 @@ def test_options_must_agree_with_the_state(client, session):
     client.session(history_len=16, algorithm="max", state=state).close()
     with pytest.raises(fp8d.InvalidArgumentError, match="history_len=3"):
         client.session(history_len=3, state=state)
+
+
+def test_a_session_can_name_its_device(client, device):
+    with client.session(device=device) as session:
+        assert session.info().device == device
+        with pytest.raises(fp8d.InvalidArgumentError, match=f'"cuda:9" is not among.*{device}'):
+            client.session(device="cuda:9", state=session.state_dict())

@@ -10,14 +10,17 @@
 namespace fp8d {
 namespace {
 
-// The CPU back end, counting its allocations, with streams that can be made to fail or to wait.
+// The CPU back end, counting its allocations and batches of casts, with streams that can be made to
+// fail or to wait.
 class FaultyBackend final : public Backend {
  public:
   std::atomic<int> allocations = 0;
+  std::atomic<int> batches = 0;
   std::function<absl::Status()> on_finish = absl::OkStatus;
 
   std::string name() const override { return "faulty"; }
   std::string description() const override { return ""; }
+  std::string uuid() const override { return ""; }
   size_t memory_bytes() const override { return 1 << 30; }
   // So that the engine stages its copies, as it does for a GPU.
   bool is_host() const override { return false; }
@@ -26,10 +29,17 @@ class FaultyBackend final : public Backend {
     return cpu_->Allocate(space, bytes);
   }
   void Free(MemorySpace space, void* memory) override { cpu_->Free(space, memory); }
+  absl::StatusOr<std::shared_ptr<const SharedMemory>> Share(MemorySpace space,
+                                                            size_t bytes) override {
+    return cpu_->Share(space, bytes);
+  }
+  absl::Status Copy(void* to, const void* from, size_t bytes) override {
+    return cpu_->Copy(to, from, bytes);
+  }
   size_t ScratchBytes(int64_t rows, int64_t cols, Group group) const override {
     return cpu_->ScratchBytes(rows, cols, group);
   }
-  absl::StatusOr<std::unique_ptr<Stream>> NewStream() override {
+  absl::StatusOr<std::unique_ptr<Stream>> NewStream(Priority) override {
     return std::make_unique<FaultyStream>(*this);
   }
 
@@ -37,10 +47,13 @@ class FaultyBackend final : public Backend {
   class FaultyStream final : public Stream {
    public:
     explicit FaultyStream(FaultyBackend& backend)
-        : backend_(backend), cpu_(backend.cpu_->NewStream().value()) {}
+        : backend_(backend), cpu_(backend.cpu_->NewStream(Priority::kNormal).value()) {}
     void Copy(void* to, const void* from, size_t bytes) override { cpu_->Copy(to, from, bytes); }
     void Zero(void* device, size_t bytes) override { cpu_->Zero(device, bytes); }
-    void Cast(std::span<const CastJob> jobs) override { cpu_->Cast(jobs); }
+    void Cast(std::span<const CastJob> jobs) override {
+      ++backend_.batches;
+      cpu_->Cast(jobs);
+    }
     void Convert(std::span<const ConvertJob> jobs) override { cpu_->Convert(jobs); }
     void Matmul(const MatmulJob& job) override { cpu_->Matmul(job); }
     void Mark() override { cpu_->Mark(); }
@@ -65,7 +78,7 @@ class EngineTest : public testing::Test {
     for (auto& device : devices) device = Device::Create(backend, limits).value();
     engine.emplace(std::move(devices), limits, metrics,
                    [this](const absl::Status&) { ++failures; });
-    session = engine->sessions().Open({}, 0, "").value().id;
+    session = Open();
   }
 
   // A delayed cast and a Step.
@@ -84,12 +97,40 @@ class EngineTest : public testing::Test {
     return status;
   }
 
+  std::string Open() { return engine->sessions().Open({}, 0, "").value().id; }
+
+  Outcome Run(Call call) {
+    std::promise<absl::StatusOr<Outcome>> done;
+    engine->Submit(std::move(call),
+                   [&](const absl::StatusOr<Outcome>& outcome) { done.set_value(outcome); });
+    return done.get_future().get().value();
+  }
+
+  // Keeps a lane busy with `call` until it is told to go on.
+  std::future<absl::Status> Occupy(Call call, absl::Notification& until) {
+    const auto started = std::make_shared<absl::Notification>();
+    call.check_turn = [&until, started] {
+      started->Notify();
+      until.WaitForNotification();
+      return absl::OkStatus();
+    };
+    auto status = std::async(std::launch::async, [this, call] { return Submit(call).get(); });
+    started->WaitForNotification();
+    return status;
+  }
+
+  static Call LargeCall(const std::string& client) {
+    const Tensor ones{DType::kBf16, {1 << 21}, {}, absl::Cord(std::string(1 << 22, '\x3F'))};
+    return {.operations = {op::Quantize{{{.input = ones}}}}, .client = client};
+  }
+
   Snapshot State() { return engine->sessions().Export(session).value(); }
 
   Limits limits;
   std::shared_ptr<FaultyBackend> backend = std::make_shared<FaultyBackend>();
   Metrics metrics{"test", {"first", "second"}};
   std::atomic<int> failures = 0;
+  absl::Notification release;
   std::optional<Engine> engine;
   std::string session;
 };
@@ -128,14 +169,9 @@ TEST_F(EngineTest, AFailedDeviceIsReportedOnceAndTakesNoMoreWork) {
 TEST_F(EngineTest, AFullQueueRefusesAtOnceAndAnAbandonedCallIsDropped) {
   limits.max_queued_bytes = 1 << 20;
   Start();
-  absl::Notification release;
-  backend->on_finish = [&] {
-    release.WaitForNotification();
-    return absl::OkStatus();
-  };
-  auto first = Submit(TrainingCall(0));
+  auto first = Occupy(TrainingCall(0), release);
   Call abandoned = TrainingCall(1);
-  abandoned.abandoned = [] { return true; };
+  abandoned.check_turn = [] { return absl::CancelledError(); };
   auto second = Submit(abandoned);
   Call large = TrainingCall(1);
   large.bytes = 1 << 20;
@@ -146,9 +182,112 @@ TEST_F(EngineTest, AFullQueueRefusesAtOnceAndAnAbandonedCallIsDropped) {
   EXPECT_EQ(State().step, 1);
 }
 
+TEST_F(EngineTest, OneClientCannotFillTheQueue) {
+  limits.max_queued_bytes = 1 << 20;
+  Start();
+  Call call = TrainingCall(0);
+  call.bytes = 300 << 10;
+  auto first = Occupy(call, release);
+  EXPECT_THAT(Submit(call).get().message(), testing::HasSubstr("half of the queue"));
+  call.session_id = call.client = Open();
+  auto other = Submit(call);
+  release.Notify();
+  EXPECT_EQ(first.get(), absl::OkStatus());
+  EXPECT_EQ(other.get(), absl::OkStatus());
+}
+
+TEST_F(EngineTest, SmallCallsThatWaitTogetherShareALaunchAndFailAlone) {
+  Start();
+  auto first = Occupy(TrainingCall(0), release);
+  std::vector<std::string> sessions;
+  std::vector<std::future<absl::Status>> calls;
+  for (int i = 0; i < 10; ++i) {
+    Call call = TrainingCall(i == 3 ? 7 : 0);
+    call.session_id = call.client = sessions.emplace_back(Open());
+    std::get<op::Quantize>(call.operations[0]).items[0].input = {
+        DType::kBf16, {1}, {}, absl::Cord(std::string{'\0', static_cast<char>(0x40 + i)})};
+    calls.push_back(Submit(call));
+  }
+  backend->batches = 0;
+  release.Notify();
+  EXPECT_EQ(first.get(), absl::OkStatus());
+  for (int i = 0; i < 10; ++i) {
+    EXPECT_EQ(calls[i].get().code(), i == 3 ? absl::StatusCode::kAborted : absl::StatusCode::kOk);
+    const Snapshot state = engine->sessions().Export(sessions[i]).value();
+    ASSERT_EQ(state.slots.size(), i == 3 ? 0 : 1);
+    if (i != 3) {
+      EXPECT_THAT(state.slots[0].history, testing::ElementsAre(2 << (2 * i)));
+    }
+  }
+  EXPECT_EQ(backend->batches, 2);
+}
+
+TEST_F(EngineTest, LargeCallsTakeTurnsByClientAndHoldUpNoSmallOne) {
+  Start();
+  absl::Notification second_lane;
+  auto first = Occupy(LargeCall("greedy"), release);
+  auto second = Occupy(LargeCall("greedy"), second_lane);
+  std::vector<std::string> order;
+  std::vector<std::future<absl::Status>> calls;
+  for (const char* client : {"greedy", "greedy", "greedy", "modest"}) {
+    Call call = LargeCall(client);
+    call.check_turn = [&order, client] {
+      order.emplace_back(client);
+      return absl::OkStatus();
+    };
+    calls.push_back(Submit(call));
+  }
+  EXPECT_EQ(Submit(TrainingCall(0)).get(), absl::OkStatus());
+  release.Notify();
+  for (auto& call : calls) EXPECT_EQ(call.get(), absl::OkStatus());
+  second_lane.Notify();
+  EXPECT_THAT(order, testing::ElementsAre("greedy", "modest", "greedy", "greedy"));
+  EXPECT_EQ(first.get(), absl::OkStatus());
+  EXPECT_EQ(second.get(), absl::OkStatus());
+}
+
+TEST_F(EngineTest, ABufferOutlivesItsSessionWhileACallUsesIt) {
+  Start();
+  const std::string id =
+      std::get<op::CreateBuffer::Result>(
+          Run({session, 0, {op::CreateBuffer{1 << 16, BufferKind::kSharedHost}}}).results[0])
+          .id;
+  const Tensor input{DType::kFp32, {1024}, {}, BufferRange{id}};
+  auto call = Occupy(
+      {session, 0, {op::Quantize{{{.input = input, .data_to = BufferRange{id, 4096}}}}}}, release);
+  EXPECT_EQ(engine->sessions().Delete(session), absl::OkStatus());
+  EXPECT_EQ(engine->gauges().devices[0].shared.used, 1 << 16);
+  release.Notify();
+  EXPECT_EQ(call.get(), absl::OkStatus());
+  EXPECT_EQ(engine->gauges().devices[0].shared.used, 0);
+}
+
+TEST_F(EngineTest, StagedHostBuffersCarryResultsFromOneOperationToTheNext) {
+  Start();
+  const std::string id =
+      std::get<op::CreateBuffer::Result>(
+          Run({session, 0, {op::CreateBuffer{4096, BufferKind::kSharedHost}}}).results[0])
+          .id;
+  const auto memory = engine->sessions().Acquire(session).value()->FindBuffer(id).value();
+  const std::span values(reinterpret_cast<float*>(memory->base), 1024);
+  values[0] = 448;
+  values[1] = -3;
+  values[512] = 2;
+  const auto at = [&](DType dtype, int64_t count, uint64_t offset) {
+    return Tensor{dtype, {count}, {}, BufferRange{id, offset}};
+  };
+  Run({session,
+       0,
+       {op::Quantize{{{.input = at(DType::kFp32, 2, 0), .data_to = BufferRange{id, 1024}}}},
+        op::Dequantize{{{.data = at(DType::kE4M3, 2, 1024),
+                         .scale_inv = at(DType::kFp32, 1, 2048),
+                         .output_to = BufferRange{id, 16}}}}}});
+  EXPECT_THAT(values.first(7), testing::ElementsAre(448, -3, 0, 0, 896, -6, 0));
+}
+
 TEST_F(EngineTest, SessionsSpreadOverTheDevices) {
   Start(2);
-  const std::string other = engine->sessions().Open({}, 0, "").value().id;
+  const std::string other = Open();
   EXPECT_NE(engine->sessions().Acquire(session).value()->device,
             engine->sessions().Acquire(other).value()->device);
 }
@@ -170,7 +309,7 @@ TEST(CudaDeathTest, AStickyErrorIsReportedAsAFailedDevice) {
   const auto gpu = cuda::NewBackend(0);
   if (absl::IsNotFound(gpu.status())) GTEST_SKIP() << gpu.status().message();
   const auto read_null = [&] {
-    const std::unique_ptr<Stream> stream = gpu.value()->NewStream().value();
+    const std::unique_ptr<Stream> stream = gpu.value()->NewStream(Priority::kNormal).value();
     auto* tally =
         static_cast<Tally*>(gpu.value()->Allocate(MemorySpace::kDevice, sizeof(Tally)).value());
     stream->Cast({{{.source = {.rows = 1, .cols = 64}, .target = {.tally = tally}}}});

@@ -72,8 +72,8 @@ class Capacity:
         # Beside buffers, tiny tensors take up to a quarter of a message, and so do descriptions.
         self.tiny_bytes = min(_TINY_TOTAL_BYTES, self.bytes // 4)
         tensor = _TENSOR_OVERHEAD + _DIMENSION_OVERHEAD * limits.max_rank
-        description = ITEM_OVERHEAD + 2 * limits.max_name_bytes + _TENSORS_PER_ITEM * tensor
-        self.described_items = max(1, min(self.items, self.bytes // 4 // description))
+        self.description = ITEM_OVERHEAD + 2 * limits.max_name_bytes + _TENSORS_PER_ITEM * tensor
+        self.described_items = max(1, min(self.items, self.bytes // 4 // self.description))
 
 
 def describe(tensor: Tensor, message: tensor_pb2.Tensor) -> Tensor:
@@ -140,6 +140,10 @@ class BufferCarrier(Carrier):
             if self._fullness >= 1:
                 return taken[:count]
         return taken
+
+    def request_bytes(self, items: Items) -> int:
+        """About the most that the request takes, once `fill` has written these items."""
+        return self._inline_bytes + len(items) * self._capacity.description
 
     def put_inline(self, tensor: Tensor, message: tensor_pb2.Tensor) -> None:
         super().put_inline(tensor, message)

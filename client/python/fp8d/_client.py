@@ -86,6 +86,7 @@ class Client(Quantizer):
         lease: float | None = None,
         label: str = "",
         *,
+        device: str | None = None,
         state: Mapping[str, Any] | None = None,
         keep_alive: bool = True,
     ) -> Session:
@@ -98,6 +99,7 @@ class Client(Quantizer):
             initial_scale: The scale of a slot with no history; by default its casts are dynamic.
             lease: The seconds that the session outlives its last use; the server has a default.
             label: Shown in listings.
+            device: One of the server's, as in "cuda:1"; by default the one with the fewest.
             state: Goes on from a `Session.state_dict()`, with its scaling options.
             keep_alive: Renews the lease from a background thread until the session is closed.
         """
@@ -110,7 +112,7 @@ class Client(Quantizer):
         options = _state.options_message(given)
         if state is None:
             create = session_pb2.CreateSessionRequest(
-                options=options, lease_seconds=lease, label=label
+                options=options, lease_seconds=lease, label=label, device=device
             )
             opened = self._connection.call(self._stub.CreateSession, create).session
         else:
@@ -118,7 +120,9 @@ class Client(Quantizer):
             for name, value in given.items():
                 if value is not None and getattr(options, name) != getattr(saved.options, name):
                     raise InvalidArgumentError(f"{name}={value!r} differs from the state's {name}")
-            resume = session_pb2.ImportSessionRequest(state=saved, lease_seconds=lease, label=label)
+            resume = session_pb2.ImportSessionRequest(
+                state=saved, lease_seconds=lease, label=label, device=device
+            )
             opened = self._connection.call(self._stub.ImportSession, resume).session
         return self._hold(Session(self._transport, opened, owned=True, keep_alive=keep_alive))
 

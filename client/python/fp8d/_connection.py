@@ -75,16 +75,21 @@ class Connection:
         rpc: grpc.UnaryUnaryMultiCallable[Request, Response],
         request: Request,
         *,
+        size: int | None = None,
         patience: float = _BUSY_SECONDS,
         wait_for_ready: bool | None = None,
     ) -> Response:
-        """Keeps to the current scope, and tries a busy server again for `patience` seconds."""
+        """Keeps to the current scope, and tries a busy server again for `patience` seconds.
+
+        `size` bounds a request with tensors, so that it need not wait behind others' large ones.
+        """
+        metadata = None if size is None else (("fp8d-request-bytes", str(size)),)
         scope = current_scope().with_default(self.timeout)
         give_up = min(time.monotonic() + patience, scope.expiry)
         backoff = _FIRST_BACKOFF_SECONDS
         while True:
             try:
-                return self._attempt(rpc, request, scope, wait_for_ready)
+                return self._attempt(rpc, request, scope, metadata, wait_for_ready)
             except BusyError:
                 if time.monotonic() + 2 * backoff > give_up:
                     raise
@@ -122,13 +127,15 @@ class Connection:
         rpc: grpc.UnaryUnaryMultiCallable[Request, Response],
         request: Request,
         scope: Scope,
+        metadata: tuple[tuple[str, str], ...] | None,
         wait_for_ready: bool | None,
     ) -> Response:
         timeout = scope.remaining()
         try:
             if scope.cancellation is None:
-                return rpc(request, timeout, wait_for_ready=wait_for_ready)
-            response: Response = scope.cancellation.wait_for(rpc.future(request, timeout))
+                return rpc(request, timeout, metadata, wait_for_ready=wait_for_ready)
+            future = rpc.future(request, timeout, metadata)
+            response: Response = scope.cancellation.wait_for(future)
             return response
         except grpc.FutureCancelledError:
             raise CancelledError from None

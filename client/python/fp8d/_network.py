@@ -51,19 +51,19 @@ class Network:
                 # request changed nothing, and only casts have several, which are safe to repeat.
                 pass
         done = len(results)
-        for group, fits in self._pack(items[done:], sizes[done:]):
-            if fits:
-                results += self._send_inline(method, session_id, group)
+        for group, sent, received in self._pack(items[done:], sizes[done:]):
+            if max(sent, received) <= self.capacity.bytes:
+                results += self._send_inline(method, session_id, group, sent)
             else:
                 self._stream(method, session_id, group, results)
         return results
 
-    def _send_inline(self, method: Method, session_id: str, items: Items) -> list[Any]:
+    def _send_inline(self, method: Method, session_id: str, items: Items, size: int) -> list[Any]:
         request = method.new_request()
         request.session_id = session_id
         for item in items:
             item.write(request, INLINE)
-        return INLINE.read(self.connection.call(method.rpc, request), items)
+        return INLINE.read(self.connection.call(method.rpc, request, size=size), items)
 
     def _stream(self, method: Method, session_id: str, items: Items, results: list[Any]) -> None:
         """Appends to `results` as the waves end."""
@@ -91,18 +91,18 @@ class Network:
         cleanup.callback(self.connection.release, stub.DeleteSession, delete)
         return session_id
 
-    def _pack(self, items: Items, sizes: list[tuple[int, int]]) -> Iterator[tuple[Items, bool]]:
-        """Cuts `items` into calls, in order, and says whether each fits inline."""
+    def _pack(self, items: Items, sizes: list[tuple[int, int]]) -> Iterator[tuple[Items, int, int]]:
+        """Cuts `items` into calls, in order, each with the bytes that it would send and get inline."""
         capacity = self.capacity
         start = sent = received = 0
         for index, (up, down) in enumerate(sizes):
             full = max(sent + up, received + down) > capacity.bytes
             if (full or index - start == capacity.items) and index > start:
-                yield items[start:index], max(sent, received) <= capacity.bytes
+                yield items[start:index], sent, received
                 start, sent, received = index, 0, 0
             sent, received = sent + up, received + down
         if items:
-            yield items[start:], max(sent, received) <= capacity.bytes
+            yield items[start:], sent, received
 
 
 class _Wave(BufferCarrier):
@@ -171,7 +171,8 @@ class _Wave(BufferCarrier):
         if self._response is not None:
             return
         self._await_chunks()
-        self._response = response = self._connection.call(self._rpc, self._request)
+        size = self.request_bytes(self._items)
+        self._response = response = self._connection.call(self._rpc, self._request, size=size)
         for message in _buffered_tensors(response) if self._places else ():
             dtype = BY_NUMBER[message.dtype]
             array = np.empty(message.shape[:], dtype.storage)

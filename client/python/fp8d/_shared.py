@@ -42,7 +42,7 @@ class SharedCall(BufferCarrier):
             for gpu in {buffer.gpu for buffer in self._buffers}:
                 if gpu is not None:
                     synchronize(gpu)
-            return self.read(self._call(method, request), taken)
+            return self.read(self._call(method, request, self.request_bytes(taken)), taken)
         finally:
             # An exception's traceback would keep them alive.
             self._held.clear()
@@ -110,15 +110,15 @@ class SharedCall(BufferCarrier):
         self._buffers.add(extent.buffer)
         return extent
 
-    def _call(self, method: Method, request: Any) -> Any:
+    def _call(self, method: Method, request: Any, size: int) -> Any:
         try:
             try:
-                return self._connection.call(method.rpc, request)
+                return self._connection.call(method.rpc, request, size=size)
             except ResourceExhaustedError as error:
                 # Spare buffers count against the memory that the call itself needs.
                 if isinstance(error, BusyError) or not self._routes.trim():
                     raise
-            return self._connection.call(method.rpc, request)
+            return self._connection.call(method.rpc, request, size=size)
         except REFUSALS:
             raise
         except BaseException:

@@ -105,7 +105,7 @@ class Stripes:
                 view[filled:position] = bytes(position - filled)
                 _copy_into(view[position : position + array.nbytes], array)
                 filled = position + array.nbytes
-        self._connection.call(self._lane().write, message)
+        self._connection.call(self._lane().write, message, size=len(message))
 
     def _read(self, session: str, buffer: str, chunk: list[Piece]) -> None:
         start, size = chunk[0].offset, chunk[-1].end - chunk[0].offset

@@ -55,6 +55,8 @@ struct Layer {
   Input bias;
   std::shared_ptr<CastWeight> cast;
   GradientSums sums;
+  // If not 0, the weight came as FP8 under this scale, which casts it back to the same bytes.
+  float given_scale = 0;
 };
 
 // What a Forward keeps for its Backward: of its producer, of its layer, or of both.

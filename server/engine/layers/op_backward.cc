@@ -34,8 +34,12 @@ class BackwardPlanner {
     }
     return std::move(program_).Finish([&planner = planner_, input = grad_input_, layer = layer_,
                                        norm = norm_, through = through_norm_](Counts counts) {
-      return op::Backward::Result{planner.Take(input), layer.Take(planner), norm.Take(planner),
-                                  through.Take(planner), counts};
+      return op::Backward::Result{planner.Take(input),
+                                  layer.Take(planner),
+                                  norm.Take(planner),
+                                  through.Take(planner),
+                                  counts,
+                                  planner.TakeRecorded()};
     });
   }
 

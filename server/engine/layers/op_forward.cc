@@ -21,7 +21,8 @@ class ForwardPlanner {
     if (keep_) planner_.session().handles.Set(op_.keep_as, std::make_shared<Handle>(handle_));
     return std::move(program_).Finish(
         [&planner = planner_, output = output_, sum = residual_sum_](Counts counts) {
-          return op::Forward::Result{planner.Take(output), planner.Take(sum), counts};
+          return op::Forward::Result{planner.Take(output), planner.Take(sum), counts,
+                                     planner.TakeRecorded()};
         });
   }
 
@@ -111,8 +112,10 @@ class ForwardPlanner {
     OperandRequest weight{rules.weight, Lifetime::kKept, input.transposed};
     ABSL_ASSIGN_OR_RETURN(input.scaling, Scaling(info, "input", *info.options.delayed_input,
                                                  rules.input, record, planner_));
-    ABSL_ASSIGN_OR_RETURN(weight.scaling, Scaling(info, "weight", *info.options.delayed_weight,
-                                                  rules.weight, record, planner_));
+    const bool delayed = *info.options.delayed_weight && layer->given_scale == 0;
+    ABSL_ASSIGN_OR_RETURN(weight.scaling,
+                          Scaling(info, "weight", delayed, rules.weight, record, planner_));
+    if (layer->given_scale != 0) weight.scaling.tensor_scale = layer->given_scale;
     if (x_.source.empty()) return absl::OkStatus();
 
     ABSL_ASSIGN_OR_RETURN(const Operands w, PlanWeight(*layer, std::move(weight)));
@@ -135,7 +138,7 @@ class ForwardPlanner {
     if (usable && (!keep_ || layer.cast->operands.transposed.matrix.place)) {
       if (!scaling.slot.empty()) {
         program_.Afterwards([&planner = planner_, slot = scaling.slot, cast = layer.cast] {
-          planner.session().scaling.Record(slot, cast->amax);
+          planner.Record(slot, cast->amax);
         });
       }
       return layer.cast->operands;
@@ -146,7 +149,7 @@ class ForwardPlanner {
         PlanOperands(SourcePlan::Of(layer.weight), layer.weight, request, program_));
     Layer changed = layer;
     changed.cast = std::make_shared<CastWeight>(planned.operands, op_.record, scaling.tensor_scale);
-    if (*layer.info.options.delayed_weight) {
+    if (*layer.info.options.delayed_weight && layer.given_scale == 0) {
       program_.Afterwards(
           [&planner = planner_, scaling, tally = planned.tally, cast = changed.cast] {
             const auto& found = planner.workspace().Read<Tally>(tally);

@@ -9,9 +9,32 @@
 namespace fp8d {
 namespace {
 
+// The values of a payload. Their rounding is far too fine to change what they are cast back to.
+absl::StatusOr<Input> KeepWidened(const Layer& layer, const Input& payload, float scale,
+                                  Program& program) {
+  if (payload.dtype != DType::kE4M3) {
+    return Invalid("weight_scale is given, so the weight must be e4m3, not ", Name(payload.dtype));
+  }
+  if (layer.info.recipe != Recipe::kDelayed && layer.info.recipe != Recipe::kTensorwise) {
+    return Invalid("weight_scale needs the recipe delayed or tensorwise");
+  }
+  // Outside these bounds, some payloads would widen to subnormals or to infinity.
+  if (!(scale >= 0x1p-118f && scale <= 0x1p116f)) {
+    return Invalid("weight_scale is ", scale, ", but must be between 2^-118 and 2^116");
+  }
+  const DType dtype = layer.weight.dtype == DType::kFp32 ? DType::kFp32 : DType::kBf16;
+  ABSL_ASSIGN_OR_RETURN(const Kept memory, program.planner().Keep(payload.size() * SizeOf(dtype)));
+  const float factor = InverseScale(scale);
+  const absl::Cord bytes(std::string_view(reinterpret_cast<const char*>(&factor), sizeof factor));
+  program.Convert(payload, {memory->place(), payload.cols}, dtype, {},
+                  program.planner().workspace().Input(bytes));
+  return Input::Contiguous(payload.rows, payload.cols, dtype, memory->place(), memory);
+}
+
 // Makes the next version of `layer` from the parameters that are given.
 absl::StatusOr<PlannedOperation> Store(Layer layer, const Tensor* weight,
-                                       const std::optional<Tensor>& bias, Planner& planner) {
+                                       const std::optional<Tensor>& bias,
+                                       std::optional<float> scale, Planner& planner) {
   Program program(planner);
   LayerInfo& info = layer.info;
   // Always a copy of its own: handles tell the versions of a weight apart by their memory.
@@ -20,13 +43,17 @@ absl::StatusOr<PlannedOperation> Store(Layer layer, const Tensor* weight,
     return program.Keep(input);
   };
   if (weight != nullptr) {
-    ABSL_ASSIGN_OR_RETURN(const Input input, planner.ReadWide(*weight), In(_, "weight"));
+    ABSL_ASSIGN_OR_RETURN(const Input input,
+                          scale ? planner.Read(*weight) : planner.ReadWide(*weight),
+                          In(_, "weight"));
     if (const Shape shape = {info.out_features, info.in_features}; weight->shape != shape) {
       return Invalid("weight: its shape is ", Describe(weight->shape), ", but must be ",
                      Describe(shape));
     }
-    ABSL_ASSIGN_OR_RETURN(layer.weight, copy(input));
-    info.weight_dtype = input.dtype;
+    ABSL_ASSIGN_OR_RETURN(layer.weight,
+                          scale ? KeepWidened(layer, input, *scale, program) : copy(input));
+    info.weight_dtype = layer.weight.dtype;
+    layer.given_scale = scale.value_or(0);
     layer.cast = nullptr;
   }
   if (bias) {
@@ -56,13 +83,14 @@ absl::StatusOr<PlannedOperation> Create(const op::CreateLayer& op, Planner& plan
   }
   ABSL_ASSIGN_OR_RETURN(const LayerOptions options, Complete(op.options, op.recipe));
   return Store({.info = {op.name, op.recipe, options, shape[1], shape[0], op.bias.has_value()}},
-               &op.weight, op.bias, planner);
+               &op.weight, op.bias, std::nullopt, planner);
 }
 
 absl::StatusOr<PlannedOperation> Set(const op::SetWeights& op, Planner& planner) {
   ABSL_ASSIGN_OR_RETURN(const auto layer, FindLayer(op.layer, planner));
   if (!op.weight && !op.bias) return Invalid("neither weight nor bias is given");
-  return Store(*layer, op.weight ? &*op.weight : nullptr, op.bias, planner);
+  if (!op.weight && op.weight_scale) return Invalid("weight_scale is given without a weight");
+  return Store(*layer, op.weight ? &*op.weight : nullptr, op.bias, op.weight_scale, planner);
 }
 
 struct ParameterOutputs {

@@ -26,12 +26,14 @@ void Program::Zero(Place place, size_t bytes) {
   if (bytes > 0) steps_.emplace_back([=](Stream& stream) { stream.Zero(place.get(), bytes); });
 }
 
-void Program::Convert(const Input& from, PlacedRows to, DType dtype, const Input& bias) {
+void Program::Convert(const Input& from, PlacedRows to, DType dtype, const Input& bias,
+                      Place factor) {
   if (from.size() == 0) return;
   steps_.emplace_back([=](Stream& stream) {
     stream.Convert({{{.rows = from.rows,
                       .cols = from.cols,
-                      .input = {from.place.get(), from.dtype, from.row_stride, from.col_stride},
+                      .input = {from.place.get(), from.dtype, from.row_stride, from.col_stride,
+                                factor.get<float>()},
                       .bias = {bias.place.get(), bias.dtype},
                       .output = to.get<void>(),
                       .output_dtype = dtype}}});

@@ -31,8 +31,9 @@ class Program {
   Planner& planner() const { return planner_; }
 
   void Zero(Place place, size_t bytes);
-  // to = from + bias, rounded to `dtype`. Strides of 0 repeat an element.
-  void Convert(const Input& from, PlacedRows to, DType dtype, const Input& bias = {});
+  // to = from * factor + bias, rounded to `dtype`. Strides of 0 repeat an element.
+  void Convert(const Input& from, PlacedRows to, DType dtype, const Input& bias = {},
+               Place factor = {});
   void Convert(const Input& from, const Output& to) {
     Convert(from, {to.place, from.cols}, to.dtype);
   }

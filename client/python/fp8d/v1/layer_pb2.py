@@ -16,19 +16,19 @@ from fp8d.v1 import quantize_pb2 as fp8d_dot_v1_dot_quantize__pb2
 from fp8d.v1 import tensor_pb2 as fp8d_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x66p8d/v1/layer.proto\x12\x07\x66p8d.v1\x1a\x16\x66p8d/v1/quantize.proto\x1a\x14\x66p8d/v1/tensor.proto\"\xa0\x02\n\x0cLayerOptions\x12\'\n\rinput_scaling\x18\x01 \x01(\x0e\x32\x10.fp8d.v1.Scaling\x12(\n\x0eweight_scaling\x18\x02 \x01(\x0e\x32\x10.fp8d.v1.Scaling\x12-\n\x13grad_output_scaling\x18\x03 \x01(\x0e\x32\x10.fp8d.v1.Scaling\x12\x18\n\x0b\x66\x61st_output\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x1c\n\x0f\x66\x61st_grad_input\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x1d\n\x10\x66\x61st_grad_weight\x18\x06 \x01(\x08H\x02\x88\x01\x01\x42\x0e\n\x0c_fast_outputB\x12\n\x10_fast_grad_inputB\x13\n\x11_fast_grad_weight\"\xdc\x01\n\x05Layer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x06recipe\x18\x02 \x01(\x0e\x32\x0f.fp8d.v1.Recipe\x12\x13\n\x0bin_features\x18\x03 \x01(\x03\x12\x14\n\x0cout_features\x18\x04 \x01(\x03\x12\x10\n\x08has_bias\x18\x05 \x01(\x08\x12\x16\n\x0eweight_version\x18\x06 \x01(\x04\x12&\n\x07options\x18\x07 \x01(\x0b\x32\x15.fp8d.v1.LayerOptions\x12\'\n\x0cweight_dtype\x18\x08 \x01(\x0e\x32\x11.fp8d.v1.DataType\"\xbf\x01\n\x12\x43reateLayerRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x1f\n\x06recipe\x18\x03 \x01(\x0e\x32\x0f.fp8d.v1.Recipe\x12\x1f\n\x06weight\x18\x04 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x1d\n\x04\x62ias\x18\x05 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12&\n\x07options\x18\x06 \x01(\x0b\x32\x15.fp8d.v1.LayerOptions\"4\n\x13\x43reateLayerResponse\x12\x1d\n\x05layer\x18\x01 \x01(\x0b\x32\x0e.fp8d.v1.Layer\"v\n\x11SetWeightsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05layer\x18\x02 \x01(\t\x12\x1f\n\x06weight\x18\x03 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x1d\n\x04\x62ias\x18\x04 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\"3\n\x12SetWeightsResponse\x12\x1d\n\x05layer\x18\x01 \x01(\x0b\x32\x0e.fp8d.v1.Layer\"_\n\x11GetWeightsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05layer\x18\x02 \x01(\t\x12\'\n\tweight_to\x18\x03 \x01(\x0b\x32\x14.fp8d.v1.BufferRange\"s\n\x12GetWeightsResponse\x12\x1d\n\x05layer\x18\x01 \x01(\x0b\x32\x0e.fp8d.v1.Layer\x12\x1f\n\x06weight\x18\x02 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x1d\n\x04\x62ias\x18\x03 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\"7\n\x12\x44\x65leteLayerRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05layer\x18\x02 \x01(\t\"\x15\n\x13\x44\x65leteLayerResponse\"\xc2\x02\n\x0e\x46orwardRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\r\n\x05layer\x18\x03 \x01(\t\x12\x1e\n\x05input\x18\x04 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\'\n\x0coutput_dtype\x18\x05 \x01(\x0e\x32\x11.fp8d.v1.DataType\x12\x11\n\tread_only\x18\x06 \x01(\x08\x12\'\n\toutput_to\x18\x07 \x01(\x0b\x32\x14.fp8d.v1.BufferRange\x12\x0f\n\x07keep_as\x18\x08 \x01(\t\x12\x1d\n\x04norm\x18\t \x01(\x0b\x32\r.fp8d.v1.NormH\x00\x12!\n\x06swiglu\x18\n \x01(\x0b\x32\x0f.fp8d.v1.SwiGluH\x00\x12\x1b\n\x13return_residual_sum\x18\x0b \x01(\x08\x42\n\n\x08producer\"}\n\x0f\x46orwardResponse\x12\x1f\n\x06output\x18\x01 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x11\n\tnonfinite\x18\x02 \x01(\x04\x12\x0f\n\x07\x63lipped\x18\x03 \x01(\x04\x12%\n\x0cresidual_sum\x18\x04 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\"n\n\rFusedProducer\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12&\n\rgrad_residual\x18\x02 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12%\n\x07grad_to\x18\x03 \x01(\x0b\x32\x14.fp8d.v1.BufferRange\"\xa6\x03\n\x0f\x42\x61\x63kwardRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0e\n\x06handle\x18\x03 \x01(\t\x12$\n\x0bgrad_output\x18\x04 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\'\n\x07through\x18\x05 \x01(\x0b\x32\x16.fp8d.v1.FusedProducer\x12\x16\n\x0e\x64\x65\x66\x65r_producer\x18\x06 \x01(\x08\x12&\n\rgrad_residual\x18\x07 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x17\n\x0fskip_grad_input\x18\x08 \x01(\x08\x12+\n\rgrad_input_to\x18\t \x01(\x0b\x32\x14.fp8d.v1.BufferRange\x12\x30\n\x0fweight_gradient\x18\n \x01(\x0e\x32\x17.fp8d.v1.WeightGradient\x12,\n\x11grad_weight_dtype\x18\x0b \x01(\x0e\x32\x11.fp8d.v1.DataType\x12,\n\x0egrad_weight_to\x18\x0c \x01(\x0b\x32\x14.fp8d.v1.BufferRange\"O\n\rNormGradients\x12\x1f\n\x06weight\x18\x01 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x1d\n\x04\x62ias\x18\x02 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\"\xf9\x01\n\x10\x42\x61\x63kwardResponse\x12#\n\ngrad_input\x18\x01 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12$\n\x0bgrad_weight\x18\x02 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\"\n\tgrad_bias\x18\x03 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12$\n\x04norm\x18\x04 \x01(\x0b\x32\x16.fp8d.v1.NormGradients\x12,\n\x0cthrough_norm\x18\x05 \x01(\x0b\x32\x16.fp8d.v1.NormGradients\x12\x11\n\tnonfinite\x18\x06 \x01(\x04\x12\x0f\n\x07\x63lipped\x18\x07 \x01(\x04\"\x98\x01\n\x15\x46\x65tchGradientsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05layer\x18\x02 \x01(\t\x12 \n\x05\x64type\x18\x03 \x01(\x0e\x32\x11.fp8d.v1.DataType\x12\x0c\n\x04keep\x18\x04 \x01(\x08\x12,\n\x0egrad_weight_to\x18\x05 \x01(\x0b\x32\x14.fp8d.v1.BufferRange\"q\n\x16\x46\x65tchGradientsResponse\x12$\n\x0bgrad_weight\x18\x01 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\"\n\tgrad_bias\x18\x02 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\"F\n\x12\x44ropHandlesRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07handles\x18\x02 \x03(\t\x12\x0b\n\x03\x61ll\x18\x03 \x01(\x08\"&\n\x13\x44ropHandlesResponse\x12\x0f\n\x07\x64ropped\x18\x01 \x01(\x04*\xa5\x01\n\x06Recipe\x12\x16\n\x12RECIPE_UNSPECIFIED\x10\x00\x12\x12\n\x0eRECIPE_DELAYED\x10\x01\x12\x15\n\x11RECIPE_TENSORWISE\x10\x02\x12\x12\n\x0eRECIPE_ROWWISE\x10\x03\x12\x1d\n\x19RECIPE_ROWWISE_WITH_GW_HP\x10\x04\x12\x14\n\x10RECIPE_BLOCKWISE\x10\x05\x12\x0f\n\x0bRECIPE_BF16\x10\x06*L\n\x07Scaling\x12\x17\n\x13SCALING_UNSPECIFIED\x10\x00\x12\x13\n\x0fSCALING_DELAYED\x10\x01\x12\x13\n\x0fSCALING_DYNAMIC\x10\x02*\x87\x01\n\x0eWeightGradient\x12\x1f\n\x1bWEIGHT_GRADIENT_UNSPECIFIED\x10\x00\x12\x1a\n\x16WEIGHT_GRADIENT_RETURN\x10\x01\x12\x1e\n\x1aWEIGHT_GRADIENT_ACCUMULATE\x10\x02\x12\x18\n\x14WEIGHT_GRADIENT_SKIP\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x13\x66p8d/v1/layer.proto\x12\x07\x66p8d.v1\x1a\x16\x66p8d/v1/quantize.proto\x1a\x14\x66p8d/v1/tensor.proto\"\xa0\x02\n\x0cLayerOptions\x12\'\n\rinput_scaling\x18\x01 \x01(\x0e\x32\x10.fp8d.v1.Scaling\x12(\n\x0eweight_scaling\x18\x02 \x01(\x0e\x32\x10.fp8d.v1.Scaling\x12-\n\x13grad_output_scaling\x18\x03 \x01(\x0e\x32\x10.fp8d.v1.Scaling\x12\x18\n\x0b\x66\x61st_output\x18\x04 \x01(\x08H\x00\x88\x01\x01\x12\x1c\n\x0f\x66\x61st_grad_input\x18\x05 \x01(\x08H\x01\x88\x01\x01\x12\x1d\n\x10\x66\x61st_grad_weight\x18\x06 \x01(\x08H\x02\x88\x01\x01\x42\x0e\n\x0c_fast_outputB\x12\n\x10_fast_grad_inputB\x13\n\x11_fast_grad_weight\"\xdc\x01\n\x05Layer\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x1f\n\x06recipe\x18\x02 \x01(\x0e\x32\x0f.fp8d.v1.Recipe\x12\x13\n\x0bin_features\x18\x03 \x01(\x03\x12\x14\n\x0cout_features\x18\x04 \x01(\x03\x12\x10\n\x08has_bias\x18\x05 \x01(\x08\x12\x16\n\x0eweight_version\x18\x06 \x01(\x04\x12&\n\x07options\x18\x07 \x01(\x0b\x32\x15.fp8d.v1.LayerOptions\x12\'\n\x0cweight_dtype\x18\x08 \x01(\x0e\x32\x11.fp8d.v1.DataType\"\xbf\x01\n\x12\x43reateLayerRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x1f\n\x06recipe\x18\x03 \x01(\x0e\x32\x0f.fp8d.v1.Recipe\x12\x1f\n\x06weight\x18\x04 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x1d\n\x04\x62ias\x18\x05 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12&\n\x07options\x18\x06 \x01(\x0b\x32\x15.fp8d.v1.LayerOptions\"4\n\x13\x43reateLayerResponse\x12\x1d\n\x05layer\x18\x01 \x01(\x0b\x32\x0e.fp8d.v1.Layer\"\xa2\x01\n\x11SetWeightsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05layer\x18\x02 \x01(\t\x12\x1f\n\x06weight\x18\x03 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x1d\n\x04\x62ias\x18\x04 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x19\n\x0cweight_scale\x18\x05 \x01(\x02H\x00\x88\x01\x01\x42\x0f\n\r_weight_scale\"3\n\x12SetWeightsResponse\x12\x1d\n\x05layer\x18\x01 \x01(\x0b\x32\x0e.fp8d.v1.Layer\"_\n\x11GetWeightsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05layer\x18\x02 \x01(\t\x12\'\n\tweight_to\x18\x03 \x01(\x0b\x32\x14.fp8d.v1.BufferRange\"s\n\x12GetWeightsResponse\x12\x1d\n\x05layer\x18\x01 \x01(\x0b\x32\x0e.fp8d.v1.Layer\x12\x1f\n\x06weight\x18\x02 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x1d\n\x04\x62ias\x18\x03 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\"7\n\x12\x44\x65leteLayerRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05layer\x18\x02 \x01(\t\"\x15\n\x13\x44\x65leteLayerResponse\"\xc2\x02\n\x0e\x46orwardRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\r\n\x05layer\x18\x03 \x01(\t\x12\x1e\n\x05input\x18\x04 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\'\n\x0coutput_dtype\x18\x05 \x01(\x0e\x32\x11.fp8d.v1.DataType\x12\x11\n\tread_only\x18\x06 \x01(\x08\x12\'\n\toutput_to\x18\x07 \x01(\x0b\x32\x14.fp8d.v1.BufferRange\x12\x0f\n\x07keep_as\x18\x08 \x01(\t\x12\x1d\n\x04norm\x18\t \x01(\x0b\x32\r.fp8d.v1.NormH\x00\x12!\n\x06swiglu\x18\n \x01(\x0b\x32\x0f.fp8d.v1.SwiGluH\x00\x12\x1b\n\x13return_residual_sum\x18\x0b \x01(\x08\x42\n\n\x08producer\"\xa5\x01\n\x0f\x46orwardResponse\x12\x1f\n\x06output\x18\x01 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x11\n\tnonfinite\x18\x02 \x01(\x04\x12\x0f\n\x07\x63lipped\x18\x03 \x01(\x04\x12%\n\x0cresidual_sum\x18\x04 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12&\n\x08recorded\x18\x05 \x03(\x0b\x32\x14.fp8d.v1.Observation\"n\n\rFusedProducer\x12\x0e\n\x06handle\x18\x01 \x01(\t\x12&\n\rgrad_residual\x18\x02 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12%\n\x07grad_to\x18\x03 \x01(\x0b\x32\x14.fp8d.v1.BufferRange\"\xa6\x03\n\x0f\x42\x61\x63kwardRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04step\x18\x02 \x01(\x04\x12\x0e\n\x06handle\x18\x03 \x01(\t\x12$\n\x0bgrad_output\x18\x04 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\'\n\x07through\x18\x05 \x01(\x0b\x32\x16.fp8d.v1.FusedProducer\x12\x16\n\x0e\x64\x65\x66\x65r_producer\x18\x06 \x01(\x08\x12&\n\rgrad_residual\x18\x07 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x17\n\x0fskip_grad_input\x18\x08 \x01(\x08\x12+\n\rgrad_input_to\x18\t \x01(\x0b\x32\x14.fp8d.v1.BufferRange\x12\x30\n\x0fweight_gradient\x18\n \x01(\x0e\x32\x17.fp8d.v1.WeightGradient\x12,\n\x11grad_weight_dtype\x18\x0b \x01(\x0e\x32\x11.fp8d.v1.DataType\x12,\n\x0egrad_weight_to\x18\x0c \x01(\x0b\x32\x14.fp8d.v1.BufferRange\"O\n\rNormGradients\x12\x1f\n\x06weight\x18\x01 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\x1d\n\x04\x62ias\x18\x02 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\"\xa1\x02\n\x10\x42\x61\x63kwardResponse\x12#\n\ngrad_input\x18\x01 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12$\n\x0bgrad_weight\x18\x02 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\"\n\tgrad_bias\x18\x03 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12$\n\x04norm\x18\x04 \x01(\x0b\x32\x16.fp8d.v1.NormGradients\x12,\n\x0cthrough_norm\x18\x05 \x01(\x0b\x32\x16.fp8d.v1.NormGradients\x12\x11\n\tnonfinite\x18\x06 \x01(\x04\x12\x0f\n\x07\x63lipped\x18\x07 \x01(\x04\x12&\n\x08recorded\x18\x08 \x03(\x0b\x32\x14.fp8d.v1.Observation\"\x98\x01\n\x15\x46\x65tchGradientsRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\r\n\x05layer\x18\x02 \x01(\t\x12 \n\x05\x64type\x18\x03 \x01(\x0e\x32\x11.fp8d.v1.DataType\x12\x0c\n\x04keep\x18\x04 \x01(\x08\x12,\n\x0egrad_weight_to\x18\x05 \x01(\x0b\x32\x14.fp8d.v1.BufferRange\"q\n\x16\x46\x65tchGradientsResponse\x12$\n\x0bgrad_weight\x18\x01 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\"\n\tgrad_bias\x18\x02 \x01(\x0b\x32\x0f.fp8d.v1.Tensor\x12\r\n\x05\x63ount\x18\x03 \x01(\x04\"F\n\x12\x44ropHandlesRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0f\n\x07handles\x18\x02 \x03(\t\x12\x0b\n\x03\x61ll\x18\x03 \x01(\x08\"&\n\x13\x44ropHandlesResponse\x12\x0f\n\x07\x64ropped\x18\x01 \x01(\x04*\xa5\x01\n\x06Recipe\x12\x16\n\x12RECIPE_UNSPECIFIED\x10\x00\x12\x12\n\x0eRECIPE_DELAYED\x10\x01\x12\x15\n\x11RECIPE_TENSORWISE\x10\x02\x12\x12\n\x0eRECIPE_ROWWISE\x10\x03\x12\x1d\n\x19RECIPE_ROWWISE_WITH_GW_HP\x10\x04\x12\x14\n\x10RECIPE_BLOCKWISE\x10\x05\x12\x0f\n\x0bRECIPE_BF16\x10\x06*L\n\x07Scaling\x12\x17\n\x13SCALING_UNSPECIFIED\x10\x00\x12\x13\n\x0fSCALING_DELAYED\x10\x01\x12\x13\n\x0fSCALING_DYNAMIC\x10\x02*\x87\x01\n\x0eWeightGradient\x12\x1f\n\x1bWEIGHT_GRADIENT_UNSPECIFIED\x10\x00\x12\x1a\n\x16WEIGHT_GRADIENT_RETURN\x10\x01\x12\x1e\n\x1aWEIGHT_GRADIENT_ACCUMULATE\x10\x02\x12\x18\n\x14WEIGHT_GRADIENT_SKIP\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'fp8d.v1.layer_pb2', _globals)
 if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
-  _globals['_RECIPE']._serialized_start=3012
-  _globals['_RECIPE']._serialized_end=3177
-  _globals['_SCALING']._serialized_start=3179
-  _globals['_SCALING']._serialized_end=3255
-  _globals['_WEIGHTGRADIENT']._serialized_start=3258
-  _globals['_WEIGHTGRADIENT']._serialized_end=3393
+  _globals['_RECIPE']._serialized_start=3138
+  _globals['_RECIPE']._serialized_end=3303
+  _globals['_SCALING']._serialized_start=3305
+  _globals['_SCALING']._serialized_end=3381
+  _globals['_WEIGHTGRADIENT']._serialized_start=3384
+  _globals['_WEIGHTGRADIENT']._serialized_end=3519
   _globals['_LAYEROPTIONS']._serialized_start=79
   _globals['_LAYEROPTIONS']._serialized_end=367
   _globals['_LAYER']._serialized_start=370
@@ -37,36 +37,36 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_CREATELAYERREQUEST']._serialized_end=784
   _globals['_CREATELAYERRESPONSE']._serialized_start=786
   _globals['_CREATELAYERRESPONSE']._serialized_end=838
-  _globals['_SETWEIGHTSREQUEST']._serialized_start=840
-  _globals['_SETWEIGHTSREQUEST']._serialized_end=958
-  _globals['_SETWEIGHTSRESPONSE']._serialized_start=960
-  _globals['_SETWEIGHTSRESPONSE']._serialized_end=1011
-  _globals['_GETWEIGHTSREQUEST']._serialized_start=1013
-  _globals['_GETWEIGHTSREQUEST']._serialized_end=1108
-  _globals['_GETWEIGHTSRESPONSE']._serialized_start=1110
-  _globals['_GETWEIGHTSRESPONSE']._serialized_end=1225
-  _globals['_DELETELAYERREQUEST']._serialized_start=1227
-  _globals['_DELETELAYERREQUEST']._serialized_end=1282
-  _globals['_DELETELAYERRESPONSE']._serialized_start=1284
-  _globals['_DELETELAYERRESPONSE']._serialized_end=1305
-  _globals['_FORWARDREQUEST']._serialized_start=1308
-  _globals['_FORWARDREQUEST']._serialized_end=1630
-  _globals['_FORWARDRESPONSE']._serialized_start=1632
-  _globals['_FORWARDRESPONSE']._serialized_end=1757
-  _globals['_FUSEDPRODUCER']._serialized_start=1759
-  _globals['_FUSEDPRODUCER']._serialized_end=1869
-  _globals['_BACKWARDREQUEST']._serialized_start=1872
-  _globals['_BACKWARDREQUEST']._serialized_end=2294
-  _globals['_NORMGRADIENTS']._serialized_start=2296
-  _globals['_NORMGRADIENTS']._serialized_end=2375
-  _globals['_BACKWARDRESPONSE']._serialized_start=2378
-  _globals['_BACKWARDRESPONSE']._serialized_end=2627
-  _globals['_FETCHGRADIENTSREQUEST']._serialized_start=2630
-  _globals['_FETCHGRADIENTSREQUEST']._serialized_end=2782
-  _globals['_FETCHGRADIENTSRESPONSE']._serialized_start=2784
-  _globals['_FETCHGRADIENTSRESPONSE']._serialized_end=2897
-  _globals['_DROPHANDLESREQUEST']._serialized_start=2899
-  _globals['_DROPHANDLESREQUEST']._serialized_end=2969
-  _globals['_DROPHANDLESRESPONSE']._serialized_start=2971
-  _globals['_DROPHANDLESRESPONSE']._serialized_end=3009
+  _globals['_SETWEIGHTSREQUEST']._serialized_start=841
+  _globals['_SETWEIGHTSREQUEST']._serialized_end=1003
+  _globals['_SETWEIGHTSRESPONSE']._serialized_start=1005
+  _globals['_SETWEIGHTSRESPONSE']._serialized_end=1056
+  _globals['_GETWEIGHTSREQUEST']._serialized_start=1058
+  _globals['_GETWEIGHTSREQUEST']._serialized_end=1153
+  _globals['_GETWEIGHTSRESPONSE']._serialized_start=1155
+  _globals['_GETWEIGHTSRESPONSE']._serialized_end=1270
+  _globals['_DELETELAYERREQUEST']._serialized_start=1272
+  _globals['_DELETELAYERREQUEST']._serialized_end=1327
+  _globals['_DELETELAYERRESPONSE']._serialized_start=1329
+  _globals['_DELETELAYERRESPONSE']._serialized_end=1350
+  _globals['_FORWARDREQUEST']._serialized_start=1353
+  _globals['_FORWARDREQUEST']._serialized_end=1675
+  _globals['_FORWARDRESPONSE']._serialized_start=1678
+  _globals['_FORWARDRESPONSE']._serialized_end=1843
+  _globals['_FUSEDPRODUCER']._serialized_start=1845
+  _globals['_FUSEDPRODUCER']._serialized_end=1955
+  _globals['_BACKWARDREQUEST']._serialized_start=1958
+  _globals['_BACKWARDREQUEST']._serialized_end=2380
+  _globals['_NORMGRADIENTS']._serialized_start=2382
+  _globals['_NORMGRADIENTS']._serialized_end=2461
+  _globals['_BACKWARDRESPONSE']._serialized_start=2464
+  _globals['_BACKWARDRESPONSE']._serialized_end=2753
+  _globals['_FETCHGRADIENTSREQUEST']._serialized_start=2756
+  _globals['_FETCHGRADIENTSREQUEST']._serialized_end=2908
+  _globals['_FETCHGRADIENTSRESPONSE']._serialized_start=2910
+  _globals['_FETCHGRADIENTSRESPONSE']._serialized_end=3023
+  _globals['_DROPHANDLESREQUEST']._serialized_start=3025
+  _globals['_DROPHANDLESREQUEST']._serialized_end=3095
+  _globals['_DROPHANDLESRESPONSE']._serialized_start=3097
+  _globals['_DROPHANDLESRESPONSE']._serialized_end=3135
 # @@protoc_insertion_point(module_scope)

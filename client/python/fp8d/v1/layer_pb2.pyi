@@ -104,16 +104,18 @@ class CreateLayerResponse(_message.Message):
     def __init__(self, layer: _Optional[_Union[Layer, _Mapping]] = ...) -> None: ...
 
 class SetWeightsRequest(_message.Message):
-    __slots__ = ("session_id", "layer", "weight", "bias")
+    __slots__ = ("session_id", "layer", "weight", "bias", "weight_scale")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_FIELD_NUMBER: _ClassVar[int]
     BIAS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_SCALE_FIELD_NUMBER: _ClassVar[int]
     session_id: str
     layer: str
     weight: _tensor_pb2.Tensor
     bias: _tensor_pb2.Tensor
-    def __init__(self, session_id: _Optional[str] = ..., layer: _Optional[str] = ..., weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    weight_scale: float
+    def __init__(self, session_id: _Optional[str] = ..., layer: _Optional[str] = ..., weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., weight_scale: _Optional[float] = ...) -> None: ...
 
 class SetWeightsResponse(_message.Message):
     __slots__ = ("layer",)
@@ -180,16 +182,18 @@ class ForwardRequest(_message.Message):
     def __init__(self, session_id: _Optional[str] = ..., step: _Optional[int] = ..., layer: _Optional[str] = ..., input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., output_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., read_only: bool = ..., output_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ..., keep_as: _Optional[str] = ..., norm: _Optional[_Union[_quantize_pb2.Norm, _Mapping]] = ..., swiglu: _Optional[_Union[_quantize_pb2.SwiGlu, _Mapping]] = ..., return_residual_sum: bool = ...) -> None: ...
 
 class ForwardResponse(_message.Message):
-    __slots__ = ("output", "nonfinite", "clipped", "residual_sum")
+    __slots__ = ("output", "nonfinite", "clipped", "residual_sum", "recorded")
     OUTPUT_FIELD_NUMBER: _ClassVar[int]
     NONFINITE_FIELD_NUMBER: _ClassVar[int]
     CLIPPED_FIELD_NUMBER: _ClassVar[int]
     RESIDUAL_SUM_FIELD_NUMBER: _ClassVar[int]
+    RECORDED_FIELD_NUMBER: _ClassVar[int]
     output: _tensor_pb2.Tensor
     nonfinite: int
     clipped: int
     residual_sum: _tensor_pb2.Tensor
-    def __init__(self, output: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., nonfinite: _Optional[int] = ..., clipped: _Optional[int] = ..., residual_sum: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    recorded: _containers.RepeatedCompositeFieldContainer[_quantize_pb2.Observation]
+    def __init__(self, output: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., nonfinite: _Optional[int] = ..., clipped: _Optional[int] = ..., residual_sum: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., recorded: _Optional[_Iterable[_Union[_quantize_pb2.Observation, _Mapping]]] = ...) -> None: ...
 
 class FusedProducer(_message.Message):
     __slots__ = ("handle", "grad_residual", "grad_to")
@@ -238,7 +242,7 @@ class NormGradients(_message.Message):
     def __init__(self, weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class BackwardResponse(_message.Message):
-    __slots__ = ("grad_input", "grad_weight", "grad_bias", "norm", "through_norm", "nonfinite", "clipped")
+    __slots__ = ("grad_input", "grad_weight", "grad_bias", "norm", "through_norm", "nonfinite", "clipped", "recorded")
     GRAD_INPUT_FIELD_NUMBER: _ClassVar[int]
     GRAD_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     GRAD_BIAS_FIELD_NUMBER: _ClassVar[int]
@@ -246,6 +250,7 @@ class BackwardResponse(_message.Message):
     THROUGH_NORM_FIELD_NUMBER: _ClassVar[int]
     NONFINITE_FIELD_NUMBER: _ClassVar[int]
     CLIPPED_FIELD_NUMBER: _ClassVar[int]
+    RECORDED_FIELD_NUMBER: _ClassVar[int]
     grad_input: _tensor_pb2.Tensor
     grad_weight: _tensor_pb2.Tensor
     grad_bias: _tensor_pb2.Tensor
@@ -253,7 +258,8 @@ class BackwardResponse(_message.Message):
     through_norm: NormGradients
     nonfinite: int
     clipped: int
-    def __init__(self, grad_input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grad_weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grad_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., norm: _Optional[_Union[NormGradients, _Mapping]] = ..., through_norm: _Optional[_Union[NormGradients, _Mapping]] = ..., nonfinite: _Optional[int] = ..., clipped: _Optional[int] = ...) -> None: ...
+    recorded: _containers.RepeatedCompositeFieldContainer[_quantize_pb2.Observation]
+    def __init__(self, grad_input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grad_weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grad_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., norm: _Optional[_Union[NormGradients, _Mapping]] = ..., through_norm: _Optional[_Union[NormGradients, _Mapping]] = ..., nonfinite: _Optional[int] = ..., clipped: _Optional[int] = ..., recorded: _Optional[_Iterable[_Union[_quantize_pb2.Observation, _Mapping]]] = ...) -> None: ...
 
 class FetchGradientsRequest(_message.Message):
     __slots__ = ("session_id", "layer", "dtype", "keep", "grad_weight_to")

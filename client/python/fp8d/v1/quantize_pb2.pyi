@@ -54,6 +54,16 @@ class DelayedScaling(_message.Message):
     read_only: bool
     def __init__(self, slot: _Optional[str] = ..., read_only: bool = ...) -> None: ...
 
+class Observation(_message.Message):
+    __slots__ = ("slot", "format", "amax")
+    SLOT_FIELD_NUMBER: _ClassVar[int]
+    FORMAT_FIELD_NUMBER: _ClassVar[int]
+    AMAX_FIELD_NUMBER: _ClassVar[int]
+    slot: str
+    format: _tensor_pb2.Format
+    amax: float
+    def __init__(self, slot: _Optional[str] = ..., format: _Optional[_Union[_tensor_pb2.Format, str]] = ..., amax: _Optional[float] = ...) -> None: ...
+
 class Norm(_message.Message):
     __slots__ = ("kind", "eps", "weight", "bias", "residual", "residual_sum_to")
     KIND_FIELD_NUMBER: _ClassVar[int]

@@ -15,19 +15,21 @@ class GetServerInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Device(_message.Message):
-    __slots__ = ("name", "description", "memory_limit_bytes", "memory_used_bytes")
+    __slots__ = ("name", "description", "memory_limit_bytes", "memory_used_bytes", "uuid")
     NAME_FIELD_NUMBER: _ClassVar[int]
     DESCRIPTION_FIELD_NUMBER: _ClassVar[int]
     MEMORY_LIMIT_BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_USED_BYTES_FIELD_NUMBER: _ClassVar[int]
+    UUID_FIELD_NUMBER: _ClassVar[int]
     name: str
     description: str
     memory_limit_bytes: int
     memory_used_bytes: int
-    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ...) -> None: ...
+    uuid: bytes
+    def __init__(self, name: _Optional[str] = ..., description: _Optional[str] = ..., memory_limit_bytes: _Optional[int] = ..., memory_used_bytes: _Optional[int] = ..., uuid: _Optional[bytes] = ...) -> None: ...
 
 class Limits(_message.Message):
-    __slots__ = ("max_message_bytes", "max_call_tensors", "max_call_operations", "max_rank", "max_name_bytes", "max_history_len", "max_slots", "max_sessions", "max_session_bytes", "max_queued_bytes", "max_lease_seconds", "max_session_objects")
+    __slots__ = ("max_message_bytes", "max_call_tensors", "max_call_operations", "max_rank", "max_name_bytes", "max_history_len", "max_slots", "max_sessions", "max_session_bytes", "max_queued_bytes", "max_lease_seconds", "max_session_objects", "max_unread_bytes", "max_shared_buffers")
     MAX_MESSAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_CALL_TENSORS_FIELD_NUMBER: _ClassVar[int]
     MAX_CALL_OPERATIONS_FIELD_NUMBER: _ClassVar[int]
@@ -40,6 +42,8 @@ class Limits(_message.Message):
     MAX_QUEUED_BYTES_FIELD_NUMBER: _ClassVar[int]
     MAX_LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     MAX_SESSION_OBJECTS_FIELD_NUMBER: _ClassVar[int]
+    MAX_UNREAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    MAX_SHARED_BUFFERS_FIELD_NUMBER: _ClassVar[int]
     max_message_bytes: int
     max_call_tensors: int
     max_call_operations: int
@@ -52,7 +56,9 @@ class Limits(_message.Message):
     max_queued_bytes: int
     max_lease_seconds: float
     max_session_objects: int
-    def __init__(self, max_message_bytes: _Optional[int] = ..., max_call_tensors: _Optional[int] = ..., max_call_operations: _Optional[int] = ..., max_rank: _Optional[int] = ..., max_name_bytes: _Optional[int] = ..., max_history_len: _Optional[int] = ..., max_slots: _Optional[int] = ..., max_sessions: _Optional[int] = ..., max_session_bytes: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ..., max_lease_seconds: _Optional[float] = ..., max_session_objects: _Optional[int] = ...) -> None: ...
+    max_unread_bytes: int
+    max_shared_buffers: int
+    def __init__(self, max_message_bytes: _Optional[int] = ..., max_call_tensors: _Optional[int] = ..., max_call_operations: _Optional[int] = ..., max_rank: _Optional[int] = ..., max_name_bytes: _Optional[int] = ..., max_history_len: _Optional[int] = ..., max_slots: _Optional[int] = ..., max_sessions: _Optional[int] = ..., max_session_bytes: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ..., max_lease_seconds: _Optional[float] = ..., max_session_objects: _Optional[int] = ..., max_unread_bytes: _Optional[int] = ..., max_shared_buffers: _Optional[int] = ...) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
     __slots__ = ("version", "devices", "limits", "session_count")

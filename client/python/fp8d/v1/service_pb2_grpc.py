@@ -19,9 +19,14 @@ class Fp8ServiceStub(object):
     ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
     ALREADY_EXISTS      the layer's name is taken
     ABORTED             the call's step is not the session's open step
-    FAILED_PRECONDITION the handle is stale
-    RESOURCE_EXHAUSTED  a limit was reached; the message names its flag
+    FAILED_PRECONDITION the handle is stale, a chunk is missing, or memory cannot be shared
+    RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
+    once others have ended, the trailer "fp8d-reason" is "BUSY"
     UNAVAILABLE         the server is stopping, or its device has failed
+
+    The server receives only a few tensor-carrying requests of unknown size at a time, since each may
+    be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
+    on the request's size, in decimal.
     """
 
     def __init__(self, channel):
@@ -171,9 +176,14 @@ class Fp8ServiceServicer(object):
     ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
     ALREADY_EXISTS      the layer's name is taken
     ABORTED             the call's step is not the session's open step
-    FAILED_PRECONDITION the handle is stale
-    RESOURCE_EXHAUSTED  a limit was reached; the message names its flag
+    FAILED_PRECONDITION the handle is stale, a chunk is missing, or memory cannot be shared
+    RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
+    once others have ended, the trailer "fp8d-reason" is "BUSY"
     UNAVAILABLE         the server is stopping, or its device has failed
+
+    The server receives only a few tensor-carrying requests of unknown size at a time, since each may
+    be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
+    on the request's size, in decimal.
     """
 
     def GetServerInfo(self, request, context):
@@ -324,7 +334,7 @@ class Fp8ServiceServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def CreateBuffer(self, request, context):
-        """Allocates memory on the session's device.
+        """Allocates memory for a session.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -507,9 +517,14 @@ class Fp8Service(object):
     ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
     ALREADY_EXISTS      the layer's name is taken
     ABORTED             the call's step is not the session's open step
-    FAILED_PRECONDITION the handle is stale
-    RESOURCE_EXHAUSTED  a limit was reached; the message names its flag
+    FAILED_PRECONDITION the handle is stale, a chunk is missing, or memory cannot be shared
+    RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
+    once others have ended, the trailer "fp8d-reason" is "BUSY"
     UNAVAILABLE         the server is stopping, or its device has failed
+
+    The server receives only a few tensor-carrying requests of unknown size at a time, since each may
+    be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
+    on the request's size, in decimal.
     """
 
     @staticmethod

@@ -31,9 +31,14 @@ class Fp8ServiceStub:
                           ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
       ALREADY_EXISTS      the layer's name is taken
       ABORTED             the call's step is not the session's open step
-      FAILED_PRECONDITION the handle is stale
-      RESOURCE_EXHAUSTED  a limit was reached; the message names its flag
+      FAILED_PRECONDITION the handle is stale, a chunk is missing, or memory cannot be shared
+      RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
+                          once others have ended, the trailer "fp8d-reason" is "BUSY"
       UNAVAILABLE         the server is stopping, or its device has failed
+
+    The server receives only a few tensor-carrying requests of unknown size at a time, since each may
+    be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
+    on the request's size, in decimal.
     """
 
     def __init__(self, channel: typing.Union[grpc.Channel, grpc.aio.Channel]) -> None: ...
@@ -167,7 +172,7 @@ class Fp8ServiceStub:
         fp8d.v1.buffer_pb2.CreateBufferRequest,
         fp8d.v1.buffer_pb2.CreateBufferResponse,
     ]
-    """Allocates memory on the session's device."""
+    """Allocates memory for a session."""
 
     WriteBuffer: grpc.UnaryUnaryMultiCallable[
         fp8d.v1.buffer_pb2.WriteBufferRequest,
@@ -202,9 +207,14 @@ class Fp8ServiceAsyncStub:
                           ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
       ALREADY_EXISTS      the layer's name is taken
       ABORTED             the call's step is not the session's open step
-      FAILED_PRECONDITION the handle is stale
-      RESOURCE_EXHAUSTED  a limit was reached; the message names its flag
+      FAILED_PRECONDITION the handle is stale, a chunk is missing, or memory cannot be shared
+      RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
+                          once others have ended, the trailer "fp8d-reason" is "BUSY"
       UNAVAILABLE         the server is stopping, or its device has failed
+
+    The server receives only a few tensor-carrying requests of unknown size at a time, since each may
+    be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
+    on the request's size, in decimal.
     """
 
     GetServerInfo: grpc.aio.UnaryUnaryMultiCallable[
@@ -337,7 +347,7 @@ class Fp8ServiceAsyncStub:
         fp8d.v1.buffer_pb2.CreateBufferRequest,
         fp8d.v1.buffer_pb2.CreateBufferResponse,
     ]
-    """Allocates memory on the session's device."""
+    """Allocates memory for a session."""
 
     WriteBuffer: grpc.aio.UnaryUnaryMultiCallable[
         fp8d.v1.buffer_pb2.WriteBufferRequest,
@@ -372,9 +382,14 @@ class Fp8ServiceServicer(metaclass=abc.ABCMeta):
                           ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
       ALREADY_EXISTS      the layer's name is taken
       ABORTED             the call's step is not the session's open step
-      FAILED_PRECONDITION the handle is stale
-      RESOURCE_EXHAUSTED  a limit was reached; the message names its flag
+      FAILED_PRECONDITION the handle is stale, a chunk is missing, or memory cannot be shared
+      RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
+                          once others have ended, the trailer "fp8d-reason" is "BUSY"
       UNAVAILABLE         the server is stopping, or its device has failed
+
+    The server receives only a few tensor-carrying requests of unknown size at a time, since each may
+    be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
+    on the request's size, in decimal.
     """
 
     @abc.abstractmethod
@@ -551,7 +566,7 @@ class Fp8ServiceServicer(metaclass=abc.ABCMeta):
         request: fp8d.v1.buffer_pb2.CreateBufferRequest,
         context: _ServicerContext,
     ) -> typing.Union[fp8d.v1.buffer_pb2.CreateBufferResponse, collections.abc.Awaitable[fp8d.v1.buffer_pb2.CreateBufferResponse]]:
-        """Allocates memory on the session's device."""
+        """Allocates memory for a session."""
 
     @abc.abstractmethod
     def WriteBuffer(

@@ -1,4 +1,5 @@
 from fp8d.v1 import layer_pb2 as _layer_pb2
+from fp8d.v1 import quantize_pb2 as _quantize_pb2
 from fp8d.v1 import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
@@ -88,14 +89,16 @@ class SessionState(_message.Message):
     def __init__(self, format_version: _Optional[int] = ..., checksum: _Optional[int] = ..., options: _Optional[_Union[ScalingOptions, _Mapping]] = ..., step: _Optional[int] = ..., slots: _Optional[_Iterable[_Union[Slot, _Mapping]]] = ..., last_commit_digest: _Optional[int] = ...) -> None: ...
 
 class CreateSessionRequest(_message.Message):
-    __slots__ = ("options", "lease_seconds", "label")
+    __slots__ = ("options", "lease_seconds", "label", "device")
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     options: ScalingOptions
     lease_seconds: float
     label: str
-    def __init__(self, options: _Optional[_Union[ScalingOptions, _Mapping]] = ..., lease_seconds: _Optional[float] = ..., label: _Optional[str] = ...) -> None: ...
+    device: str
+    def __init__(self, options: _Optional[_Union[ScalingOptions, _Mapping]] = ..., lease_seconds: _Optional[float] = ..., label: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class CreateSessionResponse(_message.Message):
     __slots__ = ("session",)
@@ -168,30 +171,22 @@ class ExportSessionResponse(_message.Message):
     def __init__(self, state: _Optional[_Union[SessionState, _Mapping]] = ...) -> None: ...
 
 class ImportSessionRequest(_message.Message):
-    __slots__ = ("state", "lease_seconds", "label")
+    __slots__ = ("state", "lease_seconds", "label", "device")
     STATE_FIELD_NUMBER: _ClassVar[int]
     LEASE_SECONDS_FIELD_NUMBER: _ClassVar[int]
     LABEL_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
     state: SessionState
     lease_seconds: float
     label: str
-    def __init__(self, state: _Optional[_Union[SessionState, _Mapping]] = ..., lease_seconds: _Optional[float] = ..., label: _Optional[str] = ...) -> None: ...
+    device: str
+    def __init__(self, state: _Optional[_Union[SessionState, _Mapping]] = ..., lease_seconds: _Optional[float] = ..., label: _Optional[str] = ..., device: _Optional[str] = ...) -> None: ...
 
 class ImportSessionResponse(_message.Message):
     __slots__ = ("session",)
     SESSION_FIELD_NUMBER: _ClassVar[int]
     session: Session
     def __init__(self, session: _Optional[_Union[Session, _Mapping]] = ...) -> None: ...
-
-class Observation(_message.Message):
-    __slots__ = ("slot", "format", "amax")
-    SLOT_FIELD_NUMBER: _ClassVar[int]
-    FORMAT_FIELD_NUMBER: _ClassVar[int]
-    AMAX_FIELD_NUMBER: _ClassVar[int]
-    slot: str
-    format: _tensor_pb2.Format
-    amax: float
-    def __init__(self, slot: _Optional[str] = ..., format: _Optional[_Union[_tensor_pb2.Format, str]] = ..., amax: _Optional[float] = ...) -> None: ...
 
 class ObserveRequest(_message.Message):
     __slots__ = ("session_id", "step", "observations")
@@ -200,8 +195,8 @@ class ObserveRequest(_message.Message):
     OBSERVATIONS_FIELD_NUMBER: _ClassVar[int]
     session_id: str
     step: int
-    observations: _containers.RepeatedCompositeFieldContainer[Observation]
-    def __init__(self, session_id: _Optional[str] = ..., step: _Optional[int] = ..., observations: _Optional[_Iterable[_Union[Observation, _Mapping]]] = ...) -> None: ...
+    observations: _containers.RepeatedCompositeFieldContainer[_quantize_pb2.Observation]
+    def __init__(self, session_id: _Optional[str] = ..., step: _Optional[int] = ..., observations: _Optional[_Iterable[_Union[_quantize_pb2.Observation, _Mapping]]] = ...) -> None: ...
 
 class ObserveResponse(_message.Message):
     __slots__ = ("nonfinite",)

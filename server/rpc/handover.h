@@ -1,0 +1,38 @@
+#ifndef FP8D_SERVER_RPC_HANDOVER_H_
+#define FP8D_SERVER_RPC_HANDOVER_H_
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "server/engine/sessions.h"
+
+namespace fp8d::rpc {
+
+// Added to the path of a Unix socket for gRPC, to make that of its handover socket.
+inline constexpr std::string_view kHandoverSuffix = ".fd";
+
+// Gives clients the descriptors of their shared buffers; see HandoverRequest in buffer.proto.
+class Handover {
+ public:
+  // `sessions` outlives the result. A socket that an earlier server left at `path` is replaced.
+  static absl::StatusOr<std::unique_ptr<Handover>> Listen(std::string path, Sessions& sessions);
+  ~Handover();
+
+ private:
+  Handover(int listener, std::string path, Sessions& sessions);
+
+  void Serve() const;
+  void Answer(int connection) const;
+
+  const int listener_;
+  const std::string path_;
+  Sessions& sessions_;
+  std::jthread thread_;
+};
+
+}  // namespace fp8d::rpc
+
+#endif  // FP8D_SERVER_RPC_HANDOVER_H_

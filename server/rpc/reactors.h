@@ -1,0 +1,126 @@
+// The two ways in which a call passes through gRPC. Each object deletes itself.
+
+#ifndef FP8D_SERVER_RPC_REACTORS_H_
+#define FP8D_SERVER_RPC_REACTORS_H_
+
+#include <grpcpp/server_context.h>
+#include <grpcpp/support/server_callback.h>
+
+#include <functional>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include "absl/log/log.h"
+#include "absl/strings/numbers.h"
+#include "server/clock.h"
+#include "server/errors.h"
+#include "server/metrics/metrics.h"
+#include "server/rpc/backlog.h"
+#include "server/rpc/intake.h"
+
+namespace fp8d::rpc {
+
+using Context = grpc::CallbackServerContext;
+
+// Ends one call: the one place where a status is counted and turned into gRPC's.
+class Reply {
+ public:
+  Reply(Context* context, std::string_view method, Metrics& metrics)
+      : context_(context), method_(method), metrics_(metrics) {}
+  Reply(const Reply&) = delete;
+  Reply& operator=(const Reply&) = delete;
+  virtual ~Reply() {
+    if (release_) release_();
+  }
+
+  Context& context() const { return *context_; }
+
+  // Counts the response against its client until gRPC has sent it.
+  void Hold(Backlog& backlog, const std::string& client, uint64_t bytes) {
+    if (bytes == 0) return;
+    backlog.Add(client, bytes);
+    release_ = [&backlog, client, bytes] { backlog.Remove(client, bytes); };
+  }
+
+  // This object, and the call's context and messages, may be gone when this returns.
+  void Send(const absl::Status& status) {
+    metrics_.CountCall(method_, status.code(), SecondsSince(start_));
+    LOG_IF_EVERY_N_SEC(ERROR, absl::IsInternal(status), 1) << method_ << ": " << status;
+    if (const auto reason = status.GetPayload(kReasonKey)) {
+      context_->AddTrailingMetadata(std::string(kReasonKey), std::string(*reason));
+    }
+    End({static_cast<grpc::StatusCode>(status.code()), std::string(status.message())});
+  }
+
+ private:
+  virtual void End(grpc::Status status) = 0;
+
+  Context* context_;
+  std::string_view method_;
+  Metrics& metrics_;
+  absl::Duration start_ = MonotonicNow();
+  std::function<void()> release_;
+};
+
+// For a request that gRPC has read.
+class UnaryReply final : public Reply, public grpc::ServerUnaryReactor {
+ public:
+  using Reply::Reply;
+
+ private:
+  void End(grpc::Status status) override { Finish(std::move(status)); }
+  void OnDone() override { delete this; }
+};
+
+// For a request that may be large. On the wire a unary call is a stream of one message each way,
+// and as a stream its request is read only when it is asked for.
+template <typename Request, typename Response>
+class MeteredReply final : public Reply, public grpc::ServerBidiReactor<Request, Response> {
+ public:
+  using Handler = std::function<void(Reply&, const Request&, Response&)>;
+
+  MeteredReply(Context* context, std::string_view method, Metrics& metrics, Intake& intake,
+               Handler handler)
+      : Reply(context, method, metrics), intake_(intake), handler_(std::move(handler)) {
+    const auto& metadata = context->client_metadata();
+    if (const auto found = metadata.find(kSizeKey);
+        found != metadata.end() &&
+        !absl::SimpleAtoi({found->second.data(), found->second.size()}, &declared_.emplace())) {
+      Send(Invalid("the metadata ", kSizeKey, " must be a number of bytes"));
+      return;
+    }
+    const absl::Status refusal = intake_.Enter(declared_, [this] { this->StartRead(&request_); });
+    if (!refusal.ok()) Send(refusal);
+  }
+
+ private:
+  static constexpr char kSizeKey[] = "fp8d-request-bytes";
+
+  void OnReadDone(bool ok) override {
+    intake_.Leave(declared_);
+    if (!ok) {
+      return Send(context().IsCancelled()
+                      ? absl::CancelledError("the call ended before its request had come")
+                      : Invalid("the request is missing, or is not a message of its type"));
+    }
+    handler_(*this, request_, response_);
+  }
+
+  void End(grpc::Status status) override {
+    if (!status.ok()) return this->Finish(std::move(status));
+    this->StartWriteAndFinish(&response_, {}, std::move(status));
+  }
+
+  void OnDone() override { delete this; }
+
+  Intake& intake_;
+  const Handler handler_;
+  Intake::Declared declared_;
+  Request request_;
+  Response response_;
+};
+
+}  // namespace fp8d::rpc
+
+#endif  // FP8D_SERVER_RPC_REACTORS_H_

@@ -1,0 +1,69 @@
+"""Clients that send too much or read too little leave memory bounded, and others served."""
+
+import re
+from pathlib import Path
+
+import grpc
+import numpy as np
+
+import raw
+from fp8d.v1 import buffer_pb2, quantize_pb2
+
+MIB = 1 << 20
+OPTIONS = [
+    ("grpc.use_local_subchannel_pool", 1),
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.max_receive_message_length", -1),
+]
+
+
+def peak_bytes(server):
+    status = Path(f"/proc/{server.process.pid}/status").read_text()
+    return int(re.search(r"VmHWM:\s+(\d+)", status)[1]) << 10
+
+
+def is_served(server):
+    return server.client.quantize(np.float32([2])).scale == 224
+
+
+def test_many_large_uploads_at_once(start_server, device):
+    """64 requests at the message limit, which add up to eight times the queue."""
+    server = start_server(device, max_message_bytes="33MiB", max_queued_bytes="256MiB")
+    tensor = raw.ones(8 * MIB)
+    request = quantize_pb2.ComputeScalesRequest(tensors=[tensor]).SerializeToString()
+    idle = peak_bytes(server)
+    channels = [grpc.insecure_channel(server.address, OPTIONS) for _ in range(64)]
+    method = "/fp8d.v1.Fp8Service/ComputeScales"
+    calls = [channel.unary_unary(method).future(request, timeout=120) for channel in channels]
+    served = [is_served(server) for _ in range(5)]
+    codes = [call.code() for call in calls]
+    for channel in channels:
+        channel.close()
+    assert all(served)
+    assert grpc.StatusCode.OK in codes
+    assert set(codes) <= {grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED}
+    assert peak_bytes(server) - idle < 768 * MIB
+
+
+def test_a_reader_that_stalls(start_server, device):
+    server = start_server(device, max_unread_bytes="32MiB")
+    with server.client.session() as session:
+        buffer = raw.create_buffer(server.stub, session, 16 * MIB)
+        request = buffer_pb2.ReadBufferRequest(
+            session_id=session.id, source=raw.at(buffer), size=16 * MIB
+        )
+        # As a stream, a response is read only when it is asked for.
+        with grpc.insecure_channel(server.address, [*OPTIONS, ("grpc.http2.bdp_probe", 0)]) as slow:
+            read = slow.unary_stream("/fp8d.v1.Fp8Service/ReadBuffer")
+            calls = [read(request.SerializeToString(), timeout=120) for _ in range(64)]
+            assert raw.eventually(
+                lambda: server.metric("fp8d_calls_total", method="ReadBuffer") == len(calls)
+            )
+            # Two fit within the limit, and each of the four lanes may have let one more in.
+            assert server.metric("fp8d_calls_total", method="ReadBuffer", code="OK") <= 6
+            assert server.metric("fp8d_memory_bytes", state="used") <= 7 * 16 * MIB
+            assert is_served(server)
+            with raw.refused("RESOURCE_EXHAUSTED", "--max_unread_bytes"):
+                raw.read(server.stub, session, raw.at(buffer), 1)
+        assert raw.eventually(lambda: server.metric("fp8d_memory_bytes", state="used") == 16 * MIB)
+        assert raw.read(server.stub, session, raw.at(buffer), 1) == b"\0"
