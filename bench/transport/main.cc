@@ -68,12 +68,14 @@ absl::StatusOr<Flags> ParseFlags(int argc, char** argv) {
   Flags flags;
   for (int i = 1; i < argc; ++i) {
     const std::string_view word = argv[i];
-    const size_t equals = word.find('=');
     if (word == "--json" || word == "--serve-echo") {
       (word == "--json" ? flags.json : flags.serve_echo) = true;
-    } else if (equals != std::string_view::npos
-                   ? !ParseFlag(word.substr(0, equals), word.substr(equals + 1), flags)
-                   : ++i == argc || !ParseFlag(word, argv[i], flags)) {
+      continue;
+    }
+    std::pair<std::string_view, std::string_view> flag =
+        absl::StrSplit(word, absl::MaxSplits('=', 1));
+    if (flag.first == word && i + 1 < argc) flag.second = argv[++i];
+    if (!ParseFlag(flag.first, flag.second, flags)) {
       return absl::InvalidArgumentError(absl::StrCat("cannot read ", word, "\n", kUsage));
     }
   }

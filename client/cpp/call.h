@@ -69,8 +69,8 @@ class Call {
     return OneCall(session_, cost_, [&](Transfer& transfer) -> absl::Status {
       const absl::Cleanup return_borrowed_memory = [&] { request = Request(); };
       ABSL_RETURN_IF_ERROR(Place(transfer));
-      ABSL_ASSIGN_OR_RETURN(const Response response, transfer.Call(method, request));
-      return receive(response, transfer);
+      ABSL_ASSIGN_OR_RETURN(const Response* response, transfer.Call(method, request));
+      return receive(*response, transfer);
     });
   }
 

@@ -231,15 +231,15 @@ absl::StatusOr<std::vector<QuantizedTensor>> Quantize(Origin& origin, uint64_t s
   std::vector<QuantizedTensor> results(items.size());
   const auto call = [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
     const absl::Span<const QuantizeItem> run = items.subspan(begin, end - begin);
-    v1::QuantizeRequest request;
+    auto& request = transfer.NewMessage<v1::QuantizeRequest>();
     for (const QuantizeItem& item : run) {
       ABSL_RETURN_IF_ERROR(Encode(item, transfer, *request.add_items()));
     }
     request.set_step(step);
-    ABSL_ASSIGN_OR_RETURN(const auto response, transfer.Call(&Stub::Quantize, request));
-    ABSL_RETURN_IF_ERROR(CheckResultCount(response.tensors_size(), run.size()));
-    for (int i = 0; i < response.tensors_size(); ++i) {
-      ABSL_ASSIGN_OR_RETURN(results[begin + i], Decode(response.tensors(i), run[i], transfer));
+    ABSL_ASSIGN_OR_RETURN(const auto* response, transfer.Call(&Stub::Quantize, request));
+    ABSL_RETURN_IF_ERROR(CheckResultCount(response->tensors_size(), run.size()));
+    for (int i = 0; i < response->tensors_size(); ++i) {
+      ABSL_ASSIGN_OR_RETURN(results[begin + i], Decode(response->tensors(i), run[i], transfer));
     }
     return absl::OkStatus();
   };
@@ -253,15 +253,15 @@ absl::StatusOr<std::vector<Tensor>> Dequantize(Origin& origin,
   std::vector<Tensor> results(items.size());
   ABSL_RETURN_IF_ERROR(
       ForEachCall(origin, costs, [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
-        v1::DequantizeRequest request;
+        auto& request = transfer.NewMessage<v1::DequantizeRequest>();
         for (size_t i = begin; i < end; ++i) {
           ABSL_RETURN_IF_ERROR(Encode(items[i], transfer, *request.add_items()));
         }
-        ABSL_ASSIGN_OR_RETURN(const auto response, transfer.Call(&Stub::Dequantize, request));
-        ABSL_RETURN_IF_ERROR(CheckResultCount(response.tensors_size(), end - begin));
-        for (int i = 0; i < response.tensors_size(); ++i) {
+        ABSL_ASSIGN_OR_RETURN(const auto* response, transfer.Call(&Stub::Dequantize, request));
+        ABSL_RETURN_IF_ERROR(CheckResultCount(response->tensors_size(), end - begin));
+        for (int i = 0; i < response->tensors_size(); ++i) {
           ABSL_ASSIGN_OR_RETURN(results[begin + i],
-                                transfer.Receive(response.tensors(i), items[begin + i].data.gpu));
+                                transfer.Receive(response->tensors(i), items[begin + i].data.gpu));
         }
         return absl::OkStatus();
       }));
@@ -279,22 +279,22 @@ absl::StatusOr<std::vector<TensorScale>> ComputeScales(Origin& origin,
   std::vector<TensorScale> results(tensors.size());
   ABSL_RETURN_IF_ERROR(
       ForEachCall(origin, costs, [&](Transfer& transfer, size_t begin, size_t end) -> absl::Status {
-        v1::ComputeScalesRequest request;
+        auto& request = transfer.NewMessage<v1::ComputeScalesRequest>();
         for (size_t i = begin; i < end; ++i) {
           ABSL_RETURN_IF_ERROR(
               transfer.Send(tensors[i], Strides::kRowsOrColumns, *request.add_tensors()));
         }
         request.set_format(ToProto(options.format));
         request.set_pow2(options.pow2);
-        ABSL_ASSIGN_OR_RETURN(const auto response, transfer.Call(&Stub::ComputeScales, request));
-        const int count = std::min({response.amax_size(), response.scale_size(),
-                                    response.scale_inv_size(), response.nonfinite_size()});
+        ABSL_ASSIGN_OR_RETURN(const auto* response, transfer.Call(&Stub::ComputeScales, request));
+        const int count = std::min({response->amax_size(), response->scale_size(),
+                                    response->scale_inv_size(), response->nonfinite_size()});
         ABSL_RETURN_IF_ERROR(CheckResultCount(count, end - begin));
         for (int i = 0; i < count; ++i) {
-          results[begin + i] = {.amax = response.amax(i),
-                                .scale = response.scale(i),
-                                .scale_inv = response.scale_inv(i),
-                                .nonfinite = response.nonfinite(i)};
+          results[begin + i] = {.amax = response->amax(i),
+                                .scale = response->scale(i),
+                                .scale_inv = response->scale_inv(i),
+                                .nonfinite = response->nonfinite(i)};
         }
         return absl::OkStatus();
       }));

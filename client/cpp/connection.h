@@ -62,6 +62,14 @@ class Connection {
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(Method<Request, Response> method, const Request& request,
                                 size_t lane = 0) {
+    Response response;
+    ABSL_RETURN_IF_ERROR(CallInto(method, request, response, lane));
+    return response;
+  }
+
+  template <typename Request, typename Response>
+  absl::Status CallInto(Method<Request, Response> method, const Request& request,
+                        Response& response, size_t lane = 0) {
     struct Messages {
       const Request request;
       Response response;
@@ -69,17 +77,16 @@ class Connection {
     const ScopedDeadline deadline(options_.call_timeout);
     const std::shared_ptr<Stub>& stub = StubOf(lane);
     if (!Bounds::Current().any()) {
-      Response response;
-      ABSL_RETURN_IF_ERROR(Invoke([&](grpc::ClientContext& context) {
+      return Invoke([&](grpc::ClientContext& context) {
         return ((*stub).*method)(&context, request, &response);
-      }));
-      return response;
+      });
     }
     const auto owned = std::make_shared<Messages>(request);
     ABSL_RETURN_IF_ERROR(Invoke([stub, method, owned](grpc::ClientContext& context) {
       return ((*stub).*method)(&context, owned->request, &owned->response);
     }));
-    return std::move(owned->response);
+    response = std::move(owned->response);
+    return absl::OkStatus();
   }
 
   // For calls that free something. They go on after a cancellation or a deadline, but destructors

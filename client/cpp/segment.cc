@@ -43,7 +43,8 @@ std::shared_ptr<Range> Segment::Take(size_t size) {
 
 void Segment::Give(size_t offset, size_t size) {
   absl::MutexLock lock(mutex_);
-  if ((used_ -= size) == 0) emptied_ = absl::Now();
+  used_ -= size;
+  if (used_ == 0) emptied_ = absl::Now();
   auto next = free_.lower_bound(offset);
   if (next != free_.end() && next->first == offset + size) {
     size += next->second;

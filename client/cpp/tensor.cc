@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "absl/base/no_destructor.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
@@ -115,6 +116,11 @@ absl::StatusOr<Tensor> Tensor::Adopt(DType dtype, Shape shape, std::shared_ptr<s
   ABSL_ASSIGN_OR_RETURN(const size_t size, ByteSize(shape, ElementSize(dtype)));
   if (data == nullptr && size > 0) return absl::InvalidArgumentError("the memory is null");
   return Tensor(dtype, std::move(shape), std::move(data), size, gpu);
+}
+
+const Shape& Tensor::shape() const {
+  static const absl::NoDestructor<Shape> none(Shape{0});
+  return data_ == nullptr && shape_.empty() ? *none : shape_;
 }
 
 std::span<const float> Tensor::floats() const {

@@ -97,7 +97,7 @@ void Spawn(absl::AnyInvocable<void()> work) {
 absl::Status ParallelFor(size_t count, size_t lanes,
                          absl::FunctionRef<absl::Status(size_t index, size_t lane)> work) {
   if (count <= 1) return count == 0 ? absl::OkStatus() : work(0, 0);
-  const std::shared_ptr<ParallelLoop> loop(new ParallelLoop{count, work});
+  const auto loop = std::make_shared<ParallelLoop>(count, work);
   for (size_t lane = 1; lane < std::min(lanes, count); ++lane) {
     Spawn([loop, lane, bounds = Bounds::Current()] {
       const ScopedBounds scope(bounds);

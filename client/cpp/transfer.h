@@ -19,6 +19,7 @@
 #include "client/cpp/origin.h"
 #include "client/cpp/stripes.h"
 #include "fp8d/tensor.h"
+#include "google/protobuf/arena.h"
 
 namespace fp8d::client::internal {
 
@@ -45,15 +46,24 @@ class Transfer {
   absl::Status Expect(const Shape& shape, size_t element_size, const std::optional<Gpu>& gpu,
                       absl::FunctionRef<v1::BufferRange*()> to);
 
-  // Delivers the inputs, names the session in `request`, and makes the call.
+  // One that lasts as long as this object. A batch's thousands of parts then cost no malloc each.
+  template <typename Message>
+  Message& NewMessage() {
+    return *google::protobuf::Arena::Create<Message>(&messages_);
+  }
+
+  // Delivers the inputs, names the session in `request`, and makes the call. The response lasts as
+  // long as this object.
   template <typename Request, typename Response>
-  absl::StatusOr<Response> Call(Method<Request, Response> method, Request& request) {
+  absl::StatusOr<const Response*> Call(Method<Request, Response> method, Request& request) {
     request.set_session_id(session_id());
     ABSL_RETURN_IF_ERROR(Deliver());
-    absl::StatusOr<Response> response = connection_.Call(method, request);
-    if (MadeRoomAfter(response.status())) response = connection_.Call(method, request);
-    RetireUnlessSettled(response.status());
-    return response;
+    auto& response = NewMessage<Response>();
+    absl::Status status = connection_.CallInto(method, request, response);
+    if (MadeRoomAfter(status)) status = connection_.CallInto(method, request, response);
+    RetireUnlessSettled(status);
+    ABSL_RETURN_IF_ERROR(status);
+    return &response;
   }
 
   // A result, on `gpu` or the host. Its elements are there once Finish() has succeeded.
@@ -104,8 +114,9 @@ class Transfer {
   std::vector<Piece<const std::byte>> uploads_;
   std::vector<Piece<std::byte>> downloads_;
   std::vector<GpuCopy> copies_out_;
-  // Last, so that the loans are back before the scratch memory goes.
+  // In this order, the messages return their loans before the scratch memory goes.
   Lender lender_;
+  google::protobuf::Arena messages_;
 };
 
 }  // namespace fp8d::client::internal

@@ -300,6 +300,7 @@ def test_a_signal_leaves_no_partial_file(model):
         (["quantize", "in", "out", "--format=e3m4"], "e4m3"),
         (["--server=unix:none", "info", "--device=cpu"], "--device"),
         (["--server", "", "info"], "is empty"),
+        (["--transport=network", "info"], "--server"),
         (["sessions", "--slot=x"], "ID"),
         (["quantise"], "quantise"),
     ],
@@ -328,6 +329,17 @@ def test_a_remote_server_with_small_messages_gives_the_same_file(model, tmp_path
     for suffix in ("fp8", "back"):
         local, remote = (tmp_path / f"{prefix}.{suffix}" for prefix in ("local", "remote"))
         assert local.read_bytes() == remote.read_bytes()
+
+
+def test_shows_its_transport_and_can_insist_on_one(model, tmp_path, server):
+    local, remote = f"--server={server.unix_address}", f"--server={server.address}"
+    assert report(local, "info")["transport"] == "shared_memory"
+    assert "unix:PATH" in report(remote, "info")["transport_reason"]
+    assert "network (it was asked for)" in fp8ctl(local, "info", "--transport=network").stdout
+    assert "unix:PATH" in refusal(remote, "info", "--transport=shared_memory")
+    for transport in ("network", "shared_memory"):
+        fp8ctl(local, f"--transport={transport}", "quantize", "model.safetensors", transport)
+    assert (tmp_path / "network").read_bytes() == (tmp_path / "shared_memory").read_bytes()
 
 
 def test_sessions_show_history_and_scale(address):

@@ -107,7 +107,7 @@ class Client {
                                                          const ScaleOptions& options = {}) const;
 
   // How the calls above carry a tensor that lies on `gpu`, or on the host, and why. It sets that
-  // transport up if no call has yet, and shows a fallback for as long as its cause stands.
+  // transport up if no call has yet, and shows a fallback until a shared buffer can be made again.
   absl::StatusOr<TransportChoice> GetTransport(const std::optional<Gpu>& gpu = std::nullopt) const;
 
   // A tensor to fill, not initialized, which the calls above read in place if the transport shares

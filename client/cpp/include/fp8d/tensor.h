@@ -87,7 +87,7 @@ class Tensor {
   Tensor& operator=(Tensor&&) = default;
 
   DType dtype() const { return dtype_; }
-  const Shape& shape() const { return shape_; }
+  const Shape& shape() const;
   // Absent on the host. A result has the stream of its input.
   const std::optional<Gpu>& gpu() const { return gpu_; }
   bool empty() const { return bytes().empty(); }
@@ -97,14 +97,15 @@ class Tensor {
   std::span<std::byte> mutable_bytes() { return {data_.get(), data_ ? size_ : 0}; }
   // Empty unless the tensor is fp32 and on the host.
   std::span<const float> floats() const;
-  TensorView view() const { return {dtype_, shape_, bytes(), {}, gpu_}; }
+  TensorView view() const { return {dtype_, shape(), bytes(), {}, gpu_}; }
 
  private:
   Tensor(DType dtype, Shape shape, std::shared_ptr<std::byte> data, size_t size,
          const std::optional<Gpu>& gpu);
 
   DType dtype_ = DType::kFp32;
-  Shape shape_ = {0};
+  // Empty without `data_` stands for [0], so that a result that was not asked for costs nothing.
+  Shape shape_;
   std::shared_ptr<std::byte> data_;
   size_t size_ = 0;
   std::optional<Gpu> gpu_;
