@@ -69,6 +69,7 @@ absl::StatusOr<Session> Client::CreateSession(const ScalingOptions& scaling,
   v1::CreateSessionRequest request;
   *request.mutable_options() = internal::ToProto(scaling);
   request.set_label(options.label);
+  request.set_device(options.device);
   request.set_lease_seconds(absl::ToDoubleSeconds(options.lease));
   ABSL_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::CreateSession, request));
   return Session(connection_, FromProto(response.session()), /*owned=*/true, options.keep_alive);
@@ -81,6 +82,7 @@ absl::StatusOr<Session> Client::ImportSession(std::string_view state,
     return absl::InvalidArgumentError("the state is damaged, or did not come from Session::Export");
   }
   request.set_label(options.label);
+  request.set_device(options.device);
   request.set_lease_seconds(absl::ToDoubleSeconds(options.lease));
   ABSL_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::ImportSession, request));
   return Session(connection_, FromProto(response.session()), /*owned=*/true, options.keep_alive);

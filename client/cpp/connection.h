@@ -78,11 +78,13 @@ class Connection {
     const std::shared_ptr<Stub>& stub = StubOf(lane);
     if (!Bounds::Current().any()) {
       return Invoke([&](grpc::ClientContext& context) {
+        DeclareSize(request, context);
         return ((*stub).*method)(&context, request, &response);
       });
     }
     const auto owned = std::make_shared<Messages>(request);
     ABSL_RETURN_IF_ERROR(Invoke([stub, method, owned](grpc::ClientContext& context) {
+      DeclareSize(owned->request, context);
       return ((*stub).*method)(&context, owned->request, &owned->response);
     }));
     response = std::move(owned->response);
@@ -110,6 +112,12 @@ class Connection {
     std::once_flag opened;
     std::shared_ptr<Stub> stub;
   };
+
+  // So that the request need not wait behind other clients' large ones.
+  static void DeclareSize(const google::protobuf::MessageLite& request,
+                          grpc::ClientContext& context) {
+    context.AddMetadata("fp8d-request-bytes", std::to_string(request.ByteSizeLong()));
+  }
 
   const std::shared_ptr<Stub>& StubOf(size_t lane);
   absl::Status Invoke(const RoundTrip& send) const;

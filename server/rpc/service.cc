@@ -28,68 +28,78 @@ absl::Status CheckPeer(const Request& request, const Context& context) {
   return absl::OkStatus();
 }
 
-class Service final : public v1::Fp8Service::CallbackService {
+class Service final : public v1::Fp8Service::Service {
  public:
   Service(Engine& engine, Metrics& metrics)
       : engine_(engine),
         metrics_(metrics),
         backlog_(engine.limits().max_unread_bytes),
         intake_(engine.limits()) {
-    Meter<v1::QuantizeRequest, v1::QuantizeResponse>("Quantize");
-    Meter<v1::DequantizeRequest, v1::DequantizeResponse>("Dequantize");
-    Meter<v1::ComputeScalesRequest, v1::ComputeScalesResponse>("ComputeScales");
-    Meter<v1::CreateLayerRequest, v1::CreateLayerResponse>("CreateLayer");
-    Meter<v1::SetWeightsRequest, v1::SetWeightsResponse>("SetWeights");
-    Meter<v1::ForwardRequest, v1::ForwardResponse>("Forward");
-    Meter<v1::BackwardRequest, v1::BackwardResponse>("Backward");
-    Meter<v1::WriteBufferRequest, v1::WriteBufferResponse>("WriteBuffer");
-    Meter<v1::RunRequest, v1::RunResponse>("Run");
-  }
-
 // ROUTE is Answer for a method that needs no device, and Queue for one that does.
-#define FP8D_METHOD(NAME, ROUTE)                                                     \
-  grpc::ServerUnaryReactor* NAME(Context* context, const v1::NAME##Request* request, \
-                                 v1::NAME##Response* response) override {            \
-    auto* reply = new UnaryReply(context, #NAME, metrics_);                          \
-    ROUTE(*reply, *request, *response);                                              \
-    return reply;                                                                    \
-  }
-  FP8D_METHOD(GetServerInfo, Answer)
-  FP8D_METHOD(CreateSession, Answer)
-  FP8D_METHOD(GetSession, Answer)
-  FP8D_METHOD(ListSessions, Answer)
-  FP8D_METHOD(RenewSession, Answer)
-  FP8D_METHOD(DeleteSession, Answer)
-  FP8D_METHOD(ExportSession, Answer)
-  FP8D_METHOD(ImportSession, Answer)
-  FP8D_METHOD(Observe, Queue)
-  FP8D_METHOD(Step, Queue)
-  FP8D_METHOD(DeleteLayer, Queue)
-  FP8D_METHOD(GetWeights, Queue)
-  FP8D_METHOD(FetchGradients, Queue)
-  FP8D_METHOD(DropHandles, Queue)
-  FP8D_METHOD(CreateBuffer, Queue)
-  FP8D_METHOD(ReadBuffer, Queue)
-  FP8D_METHOD(DeleteBuffer, Queue)
+#define FP8D_METHOD(ADD, NAME, ROUTE) \
+  ADD(#NAME, &Service::ROUTE<v1::NAME##Request, v1::NAME##Response>)
+    FP8D_METHOD(AddUnary, GetServerInfo, Answer);
+    FP8D_METHOD(AddUnary, CreateSession, Answer);
+    FP8D_METHOD(AddUnary, GetSession, Answer);
+    FP8D_METHOD(AddUnary, ListSessions, Answer);
+    FP8D_METHOD(AddUnary, RenewSession, Answer);
+    FP8D_METHOD(AddUnary, DeleteSession, Answer);
+    FP8D_METHOD(AddUnary, ExportSession, Answer);
+    FP8D_METHOD(AddUnary, ImportSession, Answer);
+    FP8D_METHOD(AddUnary, Observe, Queue);
+    FP8D_METHOD(AddUnary, Step, Queue);
+    FP8D_METHOD(AddUnary, DeleteLayer, Queue);
+    FP8D_METHOD(AddUnary, GetWeights, Queue);
+    FP8D_METHOD(AddUnary, FetchGradients, Queue);
+    FP8D_METHOD(AddUnary, DropHandles, Queue);
+    FP8D_METHOD(AddUnary, CreateBuffer, Queue);
+    FP8D_METHOD(AddUnary, ReadBuffer, Queue);
+    FP8D_METHOD(AddUnary, DeleteBuffer, Queue);
+    FP8D_METHOD(AddMetered, Quantize, Queue);
+    FP8D_METHOD(AddMetered, Dequantize, Queue);
+    FP8D_METHOD(AddMetered, ComputeScales, Queue);
+    FP8D_METHOD(AddMetered, CreateLayer, Queue);
+    FP8D_METHOD(AddMetered, SetWeights, Queue);
+    FP8D_METHOD(AddMetered, Forward, Queue);
+    FP8D_METHOD(AddMetered, Backward, Queue);
+    FP8D_METHOD(AddMetered, WriteBuffer, Queue);
+    FP8D_METHOD(AddMetered, Run, Queue);
 #undef FP8D_METHOD
+  }
 
  private:
-  // Queues the calls of a method whose requests carry tensors, once the intake has let them in.
   template <typename Request, typename Response>
-  void Meter(std::string_view name) {
-    const auto start = [this, name](Context* context) {
-      return new MeteredReply<Request, Response>(
-          context, name, metrics_, intake_,
-          std::bind_front(&Service::Queue<Request, Response>, this));
+  using Route = void (Service::*)(Reply&, const Request&, Response&);
+
+  static int IndexOf(std::string_view method) {
+    return google::protobuf::DescriptorPool::generated_pool()
+        ->FindMethodByName(absl::StrCat(v1::Fp8Service::service_full_name(), ".", method))
+        ->index();
+  }
+
+  template <typename Request, typename Response>
+  void AddUnary(std::string_view name, Route<Request, Response> route) {
+    const auto start = [this, name, route](Context* context, const Request* request,
+                                           Response* response) {
+      auto* reply = new UnaryReply(context, name, metrics_);
+      (this->*route)(*reply, *request, *response);
+      return reply;
     };
-    const int index =
-        google::protobuf::DescriptorPool::generated_pool()
-            ->FindMethodByName(absl::StrCat(v1::Fp8Service::service_full_name(), ".", name))
-            ->index();
-    // The first makes the method a stream, and the second gives it back to the callback API.
+    MarkMethodCallback(IndexOf(name),
+                       new grpc::internal::CallbackUnaryHandler<Request, Response>(start));
+  }
+
+  // For a method whose requests carry tensors, and so wait for the intake.
+  template <typename Request, typename Response>
+  void AddMetered(std::string_view name, Route<Request, Response> route) {
+    const auto start = [this, name, route](Context* context) {
+      return new MeteredReply<Request, Response>(context, name, metrics_, intake_,
+                                                 std::bind_front(route, this));
+    };
+    // The first makes the method a stream, and the second gives it to the callback API.
     using Handler = grpc::internal::CallbackBidiHandler<Request, Response>;
-    MarkMethodStreamed(index, new Handler(start));
-    MarkMethodCallback(index, new Handler(start));
+    MarkMethodStreamed(IndexOf(name), new Handler(start));
+    MarkMethodCallback(IndexOf(name), new Handler(start));
   }
 
   template <typename Request, typename Response>

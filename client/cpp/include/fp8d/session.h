@@ -36,6 +36,8 @@ struct SessionOptions {
   absl::Duration lease;
   // Renews the lease in the background while the Session object is open.
   bool keep_alive = true;
+  // One of the server's, as in "cuda:1"; by default the one that has the fewest sessions.
+  std::string device;
 };
 
 // An amax that was found elsewhere, such as on another rank.
