@@ -10,6 +10,7 @@ from fp8d._chain import Chain
 from fp8d._errors import InvalidArgumentError
 from fp8d._frameworks import Array, TensorLike
 from fp8d._handles import Handles
+from fp8d._ledger import Ledger
 from fp8d._linear import Linear
 from fp8d._plan import Stage
 from fp8d._producers import BLOCK_INPUT, LayerNorm, RMSNorm, SwiGLU
@@ -39,16 +40,20 @@ class Block(Chain):
     Each forward pass reads the norms' weights anew, so an update in place takes effect.
     """
 
-    def __init__(self, transport: Transport, session: Session, parts: Sequence[Part]) -> None:
+    def __init__(
+        self, transport: Transport, session: Session, ledger: Ledger, parts: Sequence[Part]
+    ) -> None:
         _check(parts, session.id)
         self.parts = tuple(parts)
         self._layers = {part.name: part for part in parts if isinstance(part, Linear)}
         self._planned = _plan_stages(self.parts)
-        super().__init__(transport, session, Handles("the block", len(self._planned)))
+        super().__init__(transport, session, ledger, Handles("the block", len(self._planned)))
 
-    def forward(self, x: TensorLike, *, record: bool = True, handle: str | None = None) -> Array:
+    def forward(
+        self, x: TensorLike, *, record: bool = True, keep: bool = True, handle: str | None = None
+    ) -> Array:
         """As `Linear.forward`."""
-        return self._forward(x, None, record, handle)
+        return self._forward(x, None, record, keep, handle)
 
     def backward(
         self,

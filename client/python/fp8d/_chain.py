@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from fp8d._carrier import Item
 from fp8d._errors import InvalidArgumentError
-from fp8d._frameworks import Array, TensorLike, export_all, framework_of, load
+from fp8d._frameworks import Array, Framework, TensorLike, export_all, framework_of, load
 from fp8d._handles import Handles
-from fp8d._operations import BackwardResult, ForwardResult, Run
+from fp8d._ledger import Ledger
+from fp8d._operations import NO_PAIR, BackwardResult, ForwardResult, Pair, Run
 from fp8d._plan import Stage, Wanted, plan_backward, plan_forward
 from fp8d._results import Parameters
 from fp8d._tensors import float_type
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from fp8d._session import Session
 
 _Result = TypeVar("_Result", ForwardResult, BackwardResult)
+_NO_PARAMETERS = Parameters(None, None)
 
 
 class ChainGradients(NamedTuple):
@@ -39,7 +41,10 @@ class Chain(abc.ABC):
         clipped: The clipped elements in those operands.
     """
 
-    def __init__(self, transport: Transport, session: Session, handles: Handles) -> None:
+    def __init__(
+        self, transport: Transport, session: Session, ledger: Ledger, handles: Handles
+    ) -> None:
+        self._ledger = ledger
         self._transport = transport
         self._stub = transport.connection.stub
         self._session = session
@@ -47,23 +52,34 @@ class Chain(abc.ABC):
         self.nonfinite = 0
         self.clipped = 0
 
-    def drop_handles(self, *handles: str) -> None:
-        """Frees these forward passes; with no names, all that this object has kept."""
+    def drop_handles(self, *handles: str, defer: bool = False) -> None:
+        """Frees these forward passes; with no names, all that this object has kept.
+
+        With `defer` it makes no call, and is safe in a finalizer: the session's next forward and
+        backward passes free them.
+        """
         names: Sequence[str | None] = handles or self._handles.names()
         on_server = [handle for name in names for handle in self._handles.on_server(name)]
-        request = layer_pb2.DropHandlesRequest(session_id=self._session.id, handles=on_server)
-        self._transport.connection.call(self._stub.DropHandles, request)
+        if defer:
+            self._ledger.drops.extend(on_server)
+        else:
+            request = layer_pb2.DropHandlesRequest(session_id=self._session.id, handles=on_server)
+            self._transport.connection.call(self._stub.DropHandles, request)
         for name in names:
             self._handles.forget(name)
 
     @abc.abstractmethod
     def _stages(self) -> Sequence[Stage]: ...
 
-    def _forward(self, x: TensorLike, out_dtype: object, record: bool, handle: str | None) -> Array:
+    def _forward(
+        self, x: TensorLike, out_dtype: object, record: bool, keep: bool, handle: str | None
+    ) -> Array:
         owner, stages = self._handles.owner, self._stages()
-        if handle is not None and not record:
+        keep = keep and record
+        if handle is not None and not keep:
+            option = "keep" if record else "record"
             raise InvalidArgumentError(
-                f"{owner}: record=False keeps nothing, so it takes no handle"
+                f"{owner}: {option}=False keeps nothing, so it takes no handle"
             )
         label = f"{owner}: input"
         framework = framework_of(x, label)
@@ -71,12 +87,14 @@ class Chain(abc.ABC):
         dtype = source.dtype if out_dtype is None else float_type(out_dtype)
         # A type that cannot be returned must fail before the call records an amax.
         framework.native_type(dtype)
-        handles = self._handles.on_server(handle) if record else [""] * len(stages)
-        operations = plan_forward(stages, source, dtype, handles, framework)
+        handles = self._handles.on_server(handle) if keep else [""] * len(stages)
+        operations = plan_forward(stages, source, dtype, handles, framework, record)
         results = self._send("forward", self._stub.Forward, layer_pb2.ForwardRequest, operations)
-        if record:
+        if keep:
             self._handles.add(handle, [operation.kept for operation in operations])
-        return export_all(framework, [results[-1].output])[0]
+        output = results[-1].output
+        assert output is not None
+        return framework.export(output)
 
     def _backward(
         self,
@@ -110,22 +128,36 @@ class Chain(abc.ABC):
         gradients = ChainGradients(export_all(framework, [results[-1].grad_input])[0], {}, {})
         for operation, result in zip(operations, results, strict=True):
             stage = operation.stage
-            gradients.layers[stage] = Parameters(*export_all(framework, result.layer))
-            gradients.norms[stage] = Parameters(*export_all(framework, result.norm))
+            gradients.layers[stage] = _export(framework, result.layer)
+            gradients.norms[stage] = _export(framework, result.norm)
             if operation.through:
-                gradients.norms[stage + 1] = Parameters(*export_all(framework, result.through_norm))
+                gradients.norms[stage + 1] = _export(framework, result.through_norm)
         return gradients
 
     def _send(
         self, kind: str, rpc: Any, message: Any, operations: Sequence[Item[Any, Any, _Result]]
     ) -> list[_Result]:
         """One operation goes as the call of its kind, and several as one Run."""
-        step = self._session.step_number
-        if len(operations) == 1:
+        step, ledger = self._session.step_number, self._ledger
+        drops = ledger.take_drops() if ledger.drops else ()
+        if len(operations) == 1 and not drops:
             results = self._transport.send(rpc, partial(message, step=step), operations)
         else:
-            new_request, run = partial(run_pb2.RunRequest, step=step), Run(kind, operations)
-            [results] = self._transport.send(self._stub.Run, new_request, [run])
-        self.nonfinite = sum(result.nonfinite for result in results)
-        self.clipped = sum(result.clipped for result in results)
+            new_request, run = partial(run_pb2.RunRequest, step=step), Run(kind, operations, drops)
+            try:
+                [results] = self._transport.send(self._stub.Run, new_request, [run])
+            except BaseException:
+                ledger.drops.extend(drops)
+                raise
+        nonfinite = clipped = 0
+        for result in results:
+            nonfinite += result.nonfinite
+            clipped += result.clipped
+            if result.recorded:
+                ledger.record([(seen.slot, seen.amax) for seen in result.recorded[:]])
+        self.nonfinite, self.clipped = nonfinite, clipped
         return results
+
+
+def _export(framework: Framework, pair: Pair) -> Parameters:
+    return _NO_PARAMETERS if pair is NO_PAIR else Parameters(*export_all(framework, pair))

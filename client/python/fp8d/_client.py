@@ -27,7 +27,7 @@ def connect(
     transport: str = "auto",
     connections: int = 4,
     calls_in_flight: int = 2,
-    chunk_bytes: int = 2 << 20,
+    chunk_bytes: int = 4 << 20,
 ) -> Client:
     """Connects to the server at "HOST:PORT" or "unix:PATH", or raises UnavailableError.
 

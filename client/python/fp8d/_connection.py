@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import random
 import re
 import threading
@@ -42,6 +43,7 @@ class Connection:
         self.address = address
         self.timeout = timeout or None
         self._closed = False
+        self._process = os.getpid()
         self._lock = threading.Lock()
         self._channels: list[grpc.Channel] = []
         self.channel = self.open_channel()
@@ -83,6 +85,7 @@ class Connection:
 
         `size` bounds a request with tensors, so that it need not wait behind others' large ones.
         """
+        self.check_process()
         metadata = None if size is None else (("fp8d-request-bytes", str(size)),)
         scope = current_scope().with_default(self.timeout)
         give_up = min(time.monotonic() + patience, scope.expiry)
@@ -102,6 +105,8 @@ class Connection:
         It waits for the answers briefly, and never raises, which would hide the call's outcome.
         The session's end frees what is left.
         """
+        if self.forked:
+            return
         answers = threading.Semaphore(0)
         with contextlib.suppress(ValueError, CancelledError, DeadlineExceededError):
             for request in requests:
@@ -112,11 +117,25 @@ class Connection:
                 for _ in requests:
                     answers.acquire(timeout=current_scope().remaining())
 
+    @property
+    def forked(self) -> bool:
+        return os.getpid() != self._process
+
+    def check_process(self) -> None:
+        if self.forked:
+            raise ClosedError(
+                f"the client of {self.address} was opened by process {self._process}, and its "
+                "sockets and shared memory cannot be used after a fork; start the child with "
+                'the "spawn" method and connect there'
+            )
+
     def check_open(self) -> None:
         if self._closed:
             raise ClosedError(f"the client of {self.address} is closed") from None
 
     def close(self) -> None:
+        if self.forked:
+            return
         with self._lock:
             self._closed = True
         for channel in self._channels:

@@ -58,7 +58,7 @@ class DeadlineExceededError(Error):
 
 
 class ClosedError(Error):
-    """The client was used after `close`."""
+    """The client was used after `close`, or in a process forked from the one that connected."""
 
 
 # The server's own answers, after which it does nothing more for the call.

@@ -11,8 +11,8 @@ from fp8d._errors import InvalidArgumentError
 from fp8d._frameworks import Array, Framework, load
 from fp8d._info import LayerInfo
 from fp8d._results import Quantized, TensorScale, load_payload
-from fp8d._tensors import E8M0, FP32, DType, Shape, Spec, Tensor
-from fp8d.v1 import layer_pb2, quantize_pb2, session_pb2, tensor_pb2
+from fp8d._tensors import E4M3, E8M0, FLOATS, FP32, DType, Shape, Spec, Tensor
+from fp8d.v1 import layer_pb2, quantize_pb2, run_pb2, session_pb2, tensor_pb2
 
 
 def _request_bytes(name: str, *tensors: Tensor | None) -> int:
@@ -90,9 +90,12 @@ class Observation:
 class Weights:
     """A layer's weight and bias, for CreateLayer or SetWeights."""
 
-    def __init__(self, layer: str, weight: object, bias: object) -> None:
-        self._layer = layer
-        self._weight = None if weight is None else load(weight, f'layer "{layer}": weight')
+    def __init__(
+        self, layer: str, weight: object, bias: object, scale: float | None = None
+    ) -> None:
+        self._layer, self._scale = layer, scale
+        types = FLOATS if scale is None else (E4M3,)
+        self._weight = None if weight is None else load(weight, f'layer "{layer}": weight', types)
         self._bias = None if bias is None else load(bias, f'layer "{layer}": bias')
 
     def sizes(self) -> tuple[int, int]:
@@ -105,6 +108,8 @@ class Weights:
             carrier.put(self._weight, request.weight)
         if self._bias:
             carrier.put(self._bias, request.bias)
+        if self._scale is not None and isinstance(request, layer_pb2.SetWeightsRequest):
+            request.weight_scale = self._scale
 
     def read(
         self,
@@ -113,6 +118,26 @@ class Weights:
         _carrier: Carrier,
     ) -> layer_pb2.Layer:
         return response.layer
+
+
+class WeightsOperation:
+    """The same as one of a Run's operations."""
+
+    def __init__(
+        self, layer: str, weight: object, bias: object = None, scale: float | None = None
+    ) -> None:
+        self._layer, self._weights = layer, Weights(layer, weight, bias, scale)
+
+    def sizes(self) -> tuple[int, int]:
+        return self._weights.sizes()
+
+    def write(self, request: run_pb2.RunRequest, carrier: Carrier) -> None:
+        operation = request.operations.add().set_weights
+        operation.layer = self._layer
+        self._weights.write(operation, carrier)
+
+    def read(self, response: run_pb2.RunResponse, index: int, _: Carrier) -> layer_pb2.Layer:
+        return response.results[index].set_weights.layer
 
 
 @dataclass(slots=True)

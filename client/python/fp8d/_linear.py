@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from fp8d._chain import Chain
 from fp8d._errors import NotFoundError
 from fp8d._frameworks import Array, Framework, TensorLike, export_all, framework_of
 from fp8d._handles import Handles
 from fp8d._info import LayerInfo, layer_info
-from fp8d._items import GradientsQuery, Weights, WeightsQuery
+from fp8d._items import GradientsQuery, Weights, WeightsOperation, WeightsQuery
+from fp8d._ledger import Ledger
 from fp8d._plan import Stage
 from fp8d._results import Gradients, Parameters
 from fp8d._tensors import float_type
 from fp8d._transport import Transport
-from fp8d.v1 import layer_pb2
+from fp8d.v1 import layer_pb2, run_pb2
 
 if TYPE_CHECKING:
     from fp8d._session import Session
@@ -33,12 +35,14 @@ class Linear(Chain):
         self,
         transport: Transport,
         session: Session,
+        ledger: Ledger,
         handles: Handles,
         info: LayerInfo,
         framework: Framework,
     ) -> None:
-        super().__init__(transport, session, handles)
+        super().__init__(transport, session, ledger, handles)
         self.info = info
+        self._stage = Stage(handles.owner, None, info)
         self._framework = framework
 
     @property
@@ -55,6 +59,7 @@ class Linear(Chain):
         *,
         out_dtype: object = None,
         record: bool = True,
+        keep: bool = True,
         handle: str | None = None,
     ) -> Array:
         """Maps [..., K] to [..., N], and keeps on the server what `backward` needs.
@@ -62,10 +67,11 @@ class Linear(Chain):
         Args:
             out_dtype: The output's type; `x`'s by default.
             record: False keeps nothing and leaves the slots as they were, as evaluation should.
+            keep: False records but keeps nothing, for a training pass that gets no backward.
             handle: Names the pass, so that several can be in flight. It replaces the last pass of
                 that name, as an unnamed pass does the last unnamed one.
         """
-        return self._forward(x, out_dtype, record, handle)
+        return self._forward(x, out_dtype, record, keep, handle)
 
     def backward(
         self,
@@ -118,13 +124,22 @@ class Linear(Chain):
         self.info = layer_info(layer)
         return Parameters(*export_all(framework, tensors))
 
-    def set_weights(self, weight: TensorLike | None = None, bias: TensorLike | None = None) -> None:
-        """Replaces the weight, the bias or both. A new weight makes the passes in flight stale."""
+    def set_weights(
+        self,
+        weight: TensorLike | None = None,
+        bias: TensorLike | None = None,
+        scale: float | None = None,
+    ) -> None:
+        """Replaces the weight, the bias or both. A new weight makes the passes in flight stale.
+
+        With `scale`, the weight is an E4M3 payload that was cast with it, and products use those
+        bytes. That needs the recipe "delayed" or "tensorwise".
+        """
         new_request = partial(layer_pb2.SetWeightsRequest, layer=self.name)
         [layer] = self._transport.send(
-            self._stub.SetWeights, new_request, [Weights(self.name, weight, bias)]
+            self._stub.SetWeights, new_request, [Weights(self.name, weight, bias, scale)]
         )
-        self.info, self._framework = layer_info(layer), self._kind(weight)
+        self._took(layer, weight)
 
     def close(self) -> None:
         """Frees the layer, for every holder of the session, and this one's passes. Slots stay."""
@@ -140,7 +155,22 @@ class Linear(Chain):
         )
 
     def _stages(self) -> list[Stage]:
-        return [Stage(self._handles.owner, None, self.info)]
+        self._stage.layer = self.info
+        return [self._stage]
+
+    def _took(self, layer: layer_pb2.Layer, weight: TensorLike | None) -> None:
+        self.info, self._framework = layer_info(layer), self._kind(weight)
 
     def _kind(self, like: TensorLike | None) -> Framework:
         return self._framework if like is None else framework_of(like, "like")
+
+
+def set_all_weights(transport: Transport, updates: Mapping[Linear, Sequence[Any]]) -> None:
+    """Each value holds the arguments of `Linear.set_weights`."""
+    items = [WeightsOperation(layer.name, *given) for layer, given in updates.items()]
+    connection, layers = transport.connection, list(updates)
+    most = connection.limits.max_call_operations
+    for start in range(0, len(items), most):
+        results = transport.send(connection.stub.Run, run_pb2.RunRequest, items[start:][:most])
+        for layer, result in zip(layers[start:], results, strict=False):
+            layer._took(result, updates[layer][0])

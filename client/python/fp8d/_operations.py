@@ -11,7 +11,7 @@ from fp8d._frameworks import Framework
 from fp8d._handles import Kept
 from fp8d._producers import Producer
 from fp8d._tensors import FP32, Spec, Tensor, fold
-from fp8d.v1 import layer_pb2, run_pb2, tensor_pb2
+from fp8d.v1 import layer_pb2, quantize_pb2, run_pb2, tensor_pb2
 
 _Result = TypeVar("_Result")
 
@@ -26,6 +26,7 @@ class Temporary(NamedTuple):
 Operand: TypeAlias = Tensor | Temporary
 # A weight's and a bias's gradient.
 Pair: TypeAlias = Sequence[Tensor | None]
+NO_PAIR: Pair = (None, None)
 
 
 def _bytes(*specs: Spec) -> int:
@@ -59,11 +60,18 @@ def _result_bytes(result: Spec | Temporary) -> int:
     return _bytes(result) if isinstance(result, Spec) else _operand_bytes(result)
 
 
+def _norm_gradients(response: layer_pb2.BackwardResponse, field: Any, carrier: Carrier) -> Pair:
+    if not response.HasField(field):
+        return NO_PAIR
+    return carrier.take_fields(getattr(response, field), "weight", "bias")
+
+
 class ForwardResult(NamedTuple):
     # None if it was left in a temporary.
     output: Tensor | None
     nonfinite: int
     clipped: int
+    recorded: Sequence[quantize_pb2.Observation]
 
 
 @dataclass(slots=True)
@@ -75,6 +83,7 @@ class Forward:
     output: Spec | Temporary
     kept: Kept
     framework: Framework
+    record: bool
 
     def sizes(self) -> tuple[int, int]:
         operands = [self.source, *(self.producer.operands.values() if self.producer else ())]
@@ -84,7 +93,7 @@ class Forward:
 
     def write(self, request: layer_pb2.ForwardRequest, carrier: Carrier) -> None:
         request.layer, request.output_dtype = self.layer, self.kept.output.dtype.number
-        request.keep_as, request.read_only = self.kept.handle, not self.kept.handle
+        request.keep_as, request.read_only = self.kept.handle, not self.record
         _put(self.source, request.input, carrier)
         if self.producer:
             self.producer.write(request, carrier)
@@ -92,7 +101,7 @@ class Forward:
 
     def read(self, response: layer_pb2.ForwardResponse, _: int, carrier: Carrier) -> ForwardResult:
         output = carrier.take(response.output) if isinstance(self.output, Spec) else None
-        return ForwardResult(output, response.nonfinite, response.clipped)
+        return ForwardResult(output, response.nonfinite, response.clipped, response.recorded)
 
 
 class Through(NamedTuple):
@@ -110,6 +119,7 @@ class BackwardResult(NamedTuple):
     through_norm: Pair
     nonfinite: int
     clipped: int
+    recorded: Sequence[quantize_pb2.Observation]
 
 
 @dataclass(slots=True, kw_only=True)
@@ -162,10 +172,11 @@ class Backward:
         return BackwardResult(
             carrier.take(response.grad_input) if isinstance(self.grad_input, Spec) else None,
             carrier.take_fields(response, "grad_weight", "grad_bias"),
-            carrier.take_fields(response.norm, "weight", "bias"),
-            carrier.take_fields(response.through_norm, "weight", "bias"),
+            _norm_gradients(response, "norm", carrier),
+            _norm_gradients(response, "through_norm", carrier),
             response.nonfinite,
             response.clipped,
+            response.recorded,
         )
 
 
@@ -176,17 +187,23 @@ class Run(Generic[_Result]):
     # Their field in Operation and in OperationResult.
     kind: str
     operations: Sequence[Item[Any, Any, _Result]]
+    # Handles to free on the way.
+    drops: Sequence[str]
 
     def sizes(self) -> tuple[int, int]:
         sent, received = zip(*(operation.sizes() for operation in self.operations), strict=True)
-        return sum(sent), sum(received)
+        drops = sum(ITEM_OVERHEAD + len(handle.encode()) for handle in self.drops)
+        return sum(sent) + drops, sum(received) + ITEM_OVERHEAD
 
     def write(self, request: run_pb2.RunRequest, carrier: Carrier) -> None:
+        # First, since an operation may keep a new pass under one of their names.
+        if self.drops:
+            request.operations.add().drop_handles.handles.extend(self.drops)
         for operation in self.operations:
             operation.write(getattr(request.operations.add(), self.kind), carrier)
 
     def read(self, response: run_pb2.RunResponse, _: int, carrier: Carrier) -> list[_Result]:
-        pairs = zip(self.operations, response.results, strict=True)
+        pairs = zip(self.operations, response.results[bool(self.drops) :], strict=True)
         return [
             operation.read(getattr(result, self.kind), 0, carrier) for operation, result in pairs
         ]

@@ -45,8 +45,9 @@ def plan_forward(
     dtype: DType,
     handles: Sequence[str],
     framework: Framework,
+    record: bool,
 ) -> list[Forward]:
-    """Every stage's output is of `dtype`. Empty handles make it an evaluation."""
+    """Every stage's output is of `dtype`. Empty handles keep nothing."""
     if stages[0].producer:
         source = source.row_major()
     operand: Operand = source
@@ -64,6 +65,7 @@ def plan_forward(
                 output.spec if index == len(stages) - 1 else output,
                 Kept(handle, given, x, output.spec),
                 framework,
+                record,
             )
         )
         operand = output
@@ -105,6 +107,8 @@ def plan_backward(
 
 
 def _load_producer(stage: Stage, given: Spec, chain_input: Tensor) -> Producer | None:
+    if stage.producer is None:
+        return None
     if stage.norm is None:
         return load_producer(None, stage.producer, given, stage.label)
     producer = load_producer(stage.norm_alone, None, given, stage.label)

@@ -13,6 +13,7 @@ from fp8d._enums import FORMATS
 from fp8d._errors import InvalidArgumentError, over_limit
 from fp8d._frameworks import Array, Framework, TensorLike, framework_of, load
 from fp8d._items import Dequantization, ScaleQuery
+from fp8d._ledger import Ledger
 from fp8d._producers import LayerNorm, RMSNorm, SwiGLU, load_producer
 from fp8d._results import Quantized, TensorScale
 from fp8d._tensors import FLOATS, Tensor, float_type
@@ -49,6 +50,7 @@ class Quantizer(Endpoint):
         super().__init__(transport)
         self._session_id = session_id
         self._step = step
+        self._ledger = Ledger()
 
     @overload
     def quantize(self, tensors: TensorLike, **options: Unpack[QuantizeOptions]) -> Quantized: ...
@@ -111,8 +113,11 @@ class Quantizer(Endpoint):
             )
         ]
         new_request = partial(quantize_pb2.QuantizeRequest, step=self._step)
-        rpc = self._stub.Quantize
-        return batch.rebuild(assemble(casts, self._transport.send(rpc, new_request, casts)))
+        results = self._transport.send(self._stub.Quantize, new_request, casts)
+        if record and slots is not None:
+            pairs = zip(casts, results, strict=True)
+            self._ledger.record([(c.slot, numbers[-1]) for c, (_, numbers) in pairs if c.slot])
+        return batch.rebuild(assemble(casts, results))
 
     @overload
     def dequantize(self, tensors: Quantized, dtype: object = ...) -> Array: ...

@@ -6,22 +6,23 @@ import contextlib
 import math
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, SupportsFloat
 
 from fp8d import _lease, _state
 from fp8d._block import Block, Part
+from fp8d._carrier import INLINE
 from fp8d._enums import FORMATS, RECIPES, SCALINGS
 from fp8d._errors import ClosedError, InvalidArgumentError, NotFoundError, UnavailableError
 from fp8d._frameworks import NUMPY, Framework, TensorLike, framework_of
 from fp8d._handles import Handles
 from fp8d._info import LayerInfo, SessionInfo, Slot, layer_info, session_info, slot_info
 from fp8d._items import Observation, Weights
-from fp8d._linear import Linear
+from fp8d._linear import Linear, set_all_weights
 from fp8d._quantizer import Quantizer
 from fp8d._transport import Transport
-from fp8d.v1 import layer_pb2, session_pb2, tensor_pb2
+from fp8d.v1 import layer_pb2, run_pb2, session_pb2, tensor_pb2
 
 
 class Session(Quantizer):
@@ -33,13 +34,10 @@ class Session(Quantizer):
         super().__init__(transport.of_session(session), session.id, session.step)
         self._owned = owned
         self._step_lock = threading.Lock()
-        self._released = threading.Event()
+        self._keep_alive = keep_alive
         # By layer, so that looking a layer up again and again leaves no handles behind.
         self._handles: dict[str, Handles] = {}
-        if keep_alive:
-            _lease.keep_alive(self._connection, session, self._released)
-            # A session that was dropped without `close` must be left to expire.
-            weakref.finalize(self, self._released.set)
+        self._hold(session)
 
     @property
     def id(self) -> str:
@@ -51,35 +49,46 @@ class Session(Quantizer):
         """The open step, as this object knows it and as its calls carry it."""
         return self._step
 
-    def step(self) -> int:
+    @property
+    def open_amaxes(self) -> dict[str, float]:
+        """By slot, what this object's calls have recorded in the open step. It takes no call."""
+        return self._ledger.amaxes()
+
+    def step(self, amaxes: Mapping[str, SupportsFloat] | None = None) -> int:
         """Commits the open step's amaxes to every slot's history; returns the new step's number.
 
         When several holders of a session each call this once a step, only the first commits.
+
+        Args:
+            amaxes: Observed first, in the same call. Holders that share a step give the same ones.
         """
         with self._step_lock:
+            if amaxes:
+                run = run_pb2.RunRequest(session_id=self.id, step=self._step)
+                observe = run.operations.add().observe
+                for item in self._observations(amaxes, None):
+                    item.write(observe, INLINE)
+                run.operations.add().step.SetInParent()
+                return self._enter(self._connection.call(self._stub.Run, run).results[-1].step.step)
             request = session_pb2.StepRequest(session_id=self.id, step=self._step)
-            self._step = self._connection.call(self._stub.Step, request).step
-            return self._step
+            return self._enter(self._connection.call(self._stub.Step, request).step)
 
     def refresh(self) -> int:
         """Renews the lease, catches up with steps committed elsewhere, and returns the open one."""
         with self._step_lock:
             request = session_pb2.RenewSessionRequest(session_id=self.id)
-            self._step = self._connection.call(self._stub.RenewSession, request).session.step
-            return self._step
+            return self._enter(self._connection.call(self._stub.RenewSession, request).session.step)
 
     def observe(self, amaxes: Mapping[str, SupportsFloat], *, format: str | None = None) -> int:
         """Merges amaxes found elsewhere into the open step; returns how many were not finite.
 
         Without `format`, a slot keeps its own, and a new one gets "e4m3".
         """
-        number = tensor_pb2.FORMAT_UNSPECIFIED if format is None else FORMATS.number(format)
-        items = [Observation(self._checked_slot(k), number, float(v)) for k, v in amaxes.items()]
-        for item in items:
-            if -math.inf < item.amax < 0:
-                raise InvalidArgumentError(f'slot "{item.slot}": the amax {item.amax} is negative')
+        items = self._observations(amaxes, format)
         new_request = partial(session_pb2.ObserveRequest, step=self._step)
-        return sum(self._transport.send(self._stub.Observe, new_request, items))
+        nonfinite = sum(self._transport.send(self._stub.Observe, new_request, items))
+        self._ledger.record([(item.slot, item.amax) for item in items if item.amax < math.inf])
+        return nonfinite
 
     def linear(
         self,
@@ -130,7 +139,17 @@ class Session(Quantizer):
 
     def block(self, *parts: Part) -> Block:
         """Chains this session's layers, norms and SwiGLUs, to run in one round trip each way."""
-        return Block(self._transport, self, parts)
+        return Block(self._transport, self, self._ledger, parts)
+
+    def set_weights(self, updates: Mapping[Linear, Sequence[Any]]) -> None:
+        """Sets many layers' weights in one call, or as few as their size allows.
+
+        Each value holds the arguments of `Linear.set_weights`, as in `(weight, bias)`.
+        """
+        for layer in updates:
+            if layer.session_id != self.id:
+                raise InvalidArgumentError(f'layer "{layer.name}" belongs to another session')
+        set_all_weights(self._transport, updates)
 
     def drop_handles(self) -> int:
         """Frees what every holder's forward passes have kept; returns the count of handles."""
@@ -153,6 +172,26 @@ class Session(Quantizer):
         """The scaling state as plain values, for `Client.session(state=...)` on any server."""
         request = session_pb2.ExportSessionRequest(session_id=self.id)
         return _state.to_dict(self._connection.call(self._stub.ExportSession, request).state)
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Goes on from a `state_dict()`, in a new session with a new `id` and no layers.
+
+        The old session is closed. No other call of this object may be under way.
+        """
+        request = session_pb2.ImportSessionRequest(
+            state=_state.from_dict(state),
+            lease_seconds=self._opened.lease_seconds,
+            label=self._opened.label,
+            device=self._opened.device,
+        )
+        session = self._connection.call(self._stub.ImportSession, request).session
+        self.close()
+        self._transport.move_to(session)
+        self._session_id, self._step, self._owned = session.id, session.step, True
+        self._handles.clear()
+        self._ledger.end_step()
+        self._ledger.record([(slot.name, slot.open_amax) for slot in request.state.slots])
+        self._hold(session)
 
     def detach(self) -> None:
         """Stops renewing the lease, and leaves the session to its other holders."""
@@ -181,6 +220,29 @@ class Session(Quantizer):
     def __repr__(self) -> str:
         return f"<fp8d.Session {self.id} at step {self._step}>"
 
+    def _hold(self, session: session_pb2.Session) -> None:
+        self._opened, self._released = session, threading.Event()
+        if self._keep_alive:
+            _lease.keep_alive(self._connection, session, self._released)
+            # A session that was dropped without `close` must be left to expire.
+            weakref.finalize(self, self._released.set)
+
+    def _enter(self, step: int) -> int:
+        if step != self._step:
+            self._ledger.end_step()
+        self._step = step
+        return step
+
+    def _observations(
+        self, amaxes: Mapping[str, SupportsFloat], format: str | None
+    ) -> list[Observation]:
+        number = tensor_pb2.FORMAT_UNSPECIFIED if format is None else FORMATS.number(format)
+        items = [Observation(self._checked_slot(k), number, float(v)) for k, v in amaxes.items()]
+        for item in items:
+            if -math.inf < item.amax < 0:
+                raise InvalidArgumentError(f'slot "{item.slot}": the amax {item.amax} is negative')
+        return items
+
     def _leave(self, session_ends: bool) -> None:
         self._owned = False
         self._released.set()
@@ -188,7 +250,7 @@ class Session(Quantizer):
 
     def _linear(self, info: LayerInfo, framework: Framework) -> Linear:
         handles = self._handles.setdefault(info.name, Handles(f'layer "{info.name}"', 1))
-        return Linear(self._transport, self, handles, info, framework)
+        return Linear(self._transport, self, self._ledger, handles, info, framework)
 
     def _get(self, **which_slots: Any) -> session_pb2.GetSessionResponse:
         request = session_pb2.GetSessionRequest(session_id=self.id, **which_slots)

@@ -45,6 +45,8 @@ class Transport:
         items: Sequence[Item[Request, Response, _Result]],
     ) -> list[_Result]:
         """Returns each item's result, under one deadline however many RPCs that takes."""
+        # Before any input is copied into memory that the parent still allocates from.
+        self.connection.check_process()
         method = Method(rpc, new_request)
         with current_scope().with_default(self.connection.timeout):
             if self._policy.path is None:
@@ -56,6 +58,7 @@ class Transport:
 
     def empty(self, dtype: DType, shape: Shape, framework: Framework) -> Array:
         """In shared memory if the transport has any where `framework` keeps its tensors."""
+        self.connection.check_process()
         if size := math.prod(shape) * dtype.size:
             with contextlib.suppress(UnsharedError):
                 extent = self._with_routes(Routes.allocate, size, framework.gpu, True)
@@ -64,10 +67,18 @@ class Transport:
 
     def release(self, *, session_ends: bool = False) -> None:
         """Gives back the shared memory; a later call makes more."""
-        self._routes.close(session_ends=session_ends)
+        if not self.connection.forked:
+            self._routes.close(session_ends=session_ends)
+
+    def move_to(self, session: session_pb2.Session) -> None:
+        """Serves this session from now on. Call `release` first."""
+        self._session_id = session.id
+        self._routes = Routes(self.connection, self._policy, session)
 
     def close(self) -> None:
         """Ends the client's connections, and so its sessions' too."""
+        if self.connection.forked:
+            return
         self.release()
         self.connection.close()
         self._network.stripes.close()
