@@ -46,10 +46,17 @@ FP8D_DEVICE float2 SumPairs(float2 pair, bool both, int threads, float2 (&partia
   if (threadIdx.x % kWarp == 0) partials[threadIdx.x / kWarp] = pair;
   __syncthreads();
   pair = {};
-#pragma unroll 4
-  for (uint32_t warp = 0; warp < blockDim.x / kWarp; ++warp) {
-    pair = {pair.x + partials[warp].x, pair.y + partials[warp].y};
+  const auto add = [&](uint32_t warp) {
+    pair = {both ? pair.x + partials[warp].x : 0, pair.y + partials[warp].y};
+  };
+  uint32_t warp = 0;
+#pragma unroll 1
+  for (; warp + 4 <= blockDim.x / kWarp; warp += 4) {
+#pragma unroll
+    for (uint32_t i = 0; i < 4; ++i) add(warp + i);
   }
+#pragma unroll 1
+  for (; warp < blockDim.x / kWarp; ++warp) add(warp);
   return pair;
 }
 
@@ -69,10 +76,11 @@ FP8D_DEVICE float MaxMagnitude(float magnitude, int threads, float (&partials)[k
       __reduce_max_sync(kAllLanes, lane < blockDim.x / kWarp ? BitsOf(partials[lane]) : 0));
 }
 
-// Raises a tensor's amax to the block's, with one atomic.
-FP8D_DEVICE void MergeAmax(float thread_amax, Tally* tally, float (&partials)[kWarp]) {
+// Raises a tensor's amax to the block's, with one atomic, unless it is known to be `reached`.
+FP8D_DEVICE void MergeAmax(float thread_amax, Tally* tally, float (&partials)[kWarp],
+                           float reached = 0) {
   const float amax = MaxMagnitude(thread_amax, static_cast<int>(blockDim.x), partials);
-  if (threadIdx.x == 0) AtomicMax(&tally->amax, amax);
+  if (threadIdx.x == 0 && amax > reached) AtomicMax(&tally->amax, amax);
 }
 
 }  // namespace fp8d::cuda

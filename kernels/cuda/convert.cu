@@ -130,35 +130,25 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
   }
 }
 
-// For one aligned row of whole blocks, with one scale and no bias.
-template <DType kFrom, DType kTo, int kCount>
+// For one aligned row of whole blocks, with one scale and no bias. Each thread takes one vector.
+template <DType kFrom, DType kTo>
 __global__ void __launch_bounds__(kBlockThreads)
-    DequantizeDense(const __grid_constant__ Batch<ConvertTask> batch) {
+    DequantizeSmall(const __grid_constant__ Batch<ConvertTask> batch) {
   const ConvertJob& job = batch.lone.job;
-  const int64_t first = (int64_t{blockIdx.x} * kCount * kBlockThreads + threadIdx.x) * kVec;
-  const auto index = [first](int v) { return first + v * kBlockThreads * kVec; };
-  Packed<kFrom> packed[kCount];
-#pragma unroll
-  for (int v = 0; v < kCount; ++v) {
-    packed[v] = Packed<kFrom>::Load(static_cast<const uint8_t*>(job.input.data) + index(v));
-  }
+  const uint32_t index = (blockIdx.x * kBlockThreads + threadIdx.x) * kVec;
+  const auto packed = Packed<kFrom>::Load(static_cast<const uint8_t*>(job.input.data) + index);
   const float factor = __ldg(job.input.scale_inv);
-#pragma unroll
-  for (int v = 0; v < kCount; ++v) {
-    StoreWhole(job.output.data, index(v),
-               Generate<kTo>([&](int i) { return __fmul_rn(packed[v][i], factor); }));
-  }
+  StoreWhole(job.output.data, index,
+             Generate<kTo>([&](int i) { return __fmul_rn(packed[i], factor); }));
 }
 
 }  // namespace
 
-Functions DenseDequantizeKernel(DType from, DType to, bool small) {
+Functions SmallDequantizeKernel(DType from, DType to) {
   using enum DType;
   return Switch<kE4M3, kE5M2>(from, [&](auto from_type) {
     return Switch<kFp32, kBf16, kFp16>(to, [&](auto to_type) {
-      constexpr DType kFrom = decltype(from_type)::value;
-      return Single(small ? DequantizeDense<kFrom, to_type(), 1>
-                          : DequantizeDense<kFrom, to_type(), kVecsPerThread>);
+      return Single(DequantizeSmall<decltype(from_type)::value, to_type()>);
     });
   });
 }

@@ -1,6 +1,6 @@
-// The rows kernel for a lone bf16 task whose rows fill whole warps, a row a block. With no edges to
-// mind and its options fixed at compile time, a norm takes half the instructions, and a small
-// tensor is not held up by fetching code that it jumps over.
+// The rows kernel for a lone bf16 or fp32 task whose rows fill whole warps, a row a block. With no
+// edges to mind and its options fixed at compile time, a norm takes half the instructions, and a
+// small tensor is not held up by fetching code that it jumps over.
 
 #include "kernels/cuda/rows.cuh"
 #include "kernels/cuda/variants.cuh"
@@ -19,7 +19,7 @@ constexpr Group GroupOf(Sink sink) {
 template <Sink kSink>
 constexpr Group kGroupOf = GroupOf(kSink);
 
-template <Producer kProducer, Sink kSink, int kCount>
+template <DType kType, Producer kProducer, Sink kSink, int kCount>
 __global__ void __launch_bounds__(kMaxThreads)
     CastDenseRows(const __grid_constant__ Batch<CastTask> batch) {
   // The copy costs nothing, and these assignments tell the compiler what the host has checked.
@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   Source& source = task.job.source;
   Target& target = task.job.target;
   source.producer = kProducer;
-  source.weight.dtype = source.bias.dtype = task.job.wide_dtype = DType::kBf16;
+  source.weight.dtype = source.bias.dtype = task.job.wide_dtype = kType;
   constexpr Group kGroup = kGroupOf<kSink>;
   target.layout.group = kGroup;
   target.group_scales = nullptr;
@@ -46,15 +46,18 @@ __global__ void __launch_bounds__(kMaxThreads)
   const uint32_t row = task.second_pass ? task.blocks - 1 - blockIdx.x : blockIdx.x;
   const uint32_t col = (threadIdx.x / kWarp * kCount * kWarp + threadIdx.x % kWarp) * kVec;
   const WholeRowPart<kCount> where(0, 0, row, col, kWarp * kVec);
-  rows::CastRowPart<DType::kBf16, kProducer, kSink == Sink::kWide>(task, row, where, kMaxThreads,
-                                                                   threadIdx.x);
+  rows::CastRowPart<kType, kProducer, kSink == Sink::kWide>(task, row, where, kMaxThreads,
+                                                            threadIdx.x);
 }
 
 template <Producer kProducer, Sink... kSinks>
-Functions Choose(Sink sink, bool small) {
+Functions Choose(DType dtype, Sink sink, bool small) {
   return Switch<kSinks...>(sink, [&](auto known) {
-    return Single(small ? CastDenseRows<kProducer, known(), 1>
-                        : CastDenseRows<kProducer, known(), kVecsPerThread>);
+    using enum DType;
+    if (dtype == kFp32)
+      return small ? Functions{} : Single(CastDenseRows<kFp32, kProducer, known(), kVecsPerThread>);
+    return Single(small ? CastDenseRows<kBf16, kProducer, known(), 1>
+                        : CastDenseRows<kBf16, kProducer, known(), kVecsPerThread>);
   });
 }
 
@@ -67,12 +70,12 @@ Functions DenseRowsKernel(const CastJob& job, bool small) {
   if (job.source.producer == kNone) {
     if (group.is_tensor()) return {};
     return Choose<kNone, kRow, k1x128, kMx>(
-        group == kRowGroup ? kRow : (group == kMxGroup ? kMx : k1x128), small);
+        job.source.dtype, group == kRowGroup ? kRow : (group == kMxGroup ? kMx : k1x128), small);
   }
   if (job.target && !group.spans_cols()) return {};
   const Sink sink = !job.target ? kWide : (group.is_tensor() ? kTensor : kRow);
   return Switch<kRmsNorm, kLayerNorm, kSwiGlu>(job.source.producer, [&](auto producer) {
-    return Choose<producer(), kTensor, kRow, kWide>(sink, small);
+    return Choose<producer(), kTensor, kRow, kWide>(job.source.dtype, sink, small);
   });
 }
 

@@ -149,11 +149,10 @@ class CastPlanner {
   }
 
   bool MayBeDense(const CastJob& job) const {
-    const auto is_bf16 = [](ColumnVector vector) {
-      return !vector || vector.dtype == DType::kBf16;
-    };
-    return job_count_ == 1 && job.source.dtype == DType::kBf16 && is_bf16(job.source.weight) &&
-           is_bf16(job.source.bias) && (!job.wide || job.wide_dtype == DType::kBf16) &&
+    const DType dtype = job.source.dtype;
+    const auto matches = [&](ColumnVector vector) { return !vector || vector.dtype == dtype; };
+    return job_count_ == 1 && dtype != DType::kFp16 && matches(job.source.weight) &&
+           matches(job.source.bias) && (!job.wide || job.wide_dtype == dtype) &&
            job.target.group_scales == nullptr && VariantOf(job).aligned;
   }
 
@@ -178,9 +177,9 @@ class CastPlanner {
     const CastJob& job = task.job;
     const Source& source = job.source;
     const int halves = source.producer == Producer::kSwiGluBackward ? 2 : 1;
-    if (!MayBeDense(job) || !job.target.transposed || !job.target.layout.group.is_tensor() ||
-        job.twin || job.wide || job.sums || source.has_moments() || source.rows % kTile != 0 ||
-        source.cols % (halves * kTile) != 0) {
+    if (!MayBeDense(job) || source.dtype != DType::kBf16 || !job.target.transposed ||
+        !job.target.layout.group.is_tensor() || job.twin || job.wide || job.sums ||
+        source.has_moments() || source.rows % kTile != 0 || source.cols % (halves * kTile) != 0) {
       return false;
     }
     // A small tensor gains more from measuring within the launch of its cast.
@@ -196,6 +195,7 @@ class CastPlanner {
   void PlanRows(CastTask task, bool whole_rows) {
     const Source& source = task.job.source;
     const Variant variant = VariantOf(task.job);
+    task.col_share = 1 / static_cast<float>(source.cols);
     if (PlanDenseRows(task)) return;
     const Functions kernel = RowsKernel(variant);
     const int64_t needed = CeilDiv(source.cols, kThreadElements);
@@ -276,13 +276,12 @@ std::vector<Launch<ConvertTask>> PlanLaunches(std::span<const ConvertJob> jobs) 
                    IsAligned(input.data, input.row_stride, SizeOf(input.dtype)) &&
                    IsAligned(job.output.data, job.output.pitch, SizeOf(job.output_dtype))};
     Functions kernel = ConvertKernel(input.dtype, job.output_dtype);
-    const bool small = job.cols <= kSmallElements;
-    const int64_t block_elements = kBlockThreads * (small ? kVec : kThreadElements);
-    if (jobs.size() == 1 && task.aligned && job.rows == 1 && job.cols % block_elements == 0 &&
-        IsFp8(input.dtype) && input.layout.group.is_tensor() && input.scale_inv != nullptr &&
-        !job.bias) {
+    const int64_t block_elements = kBlockThreads * kVec;
+    if (jobs.size() == 1 && task.aligned && job.rows == 1 && job.cols <= kSmallElements &&
+        job.cols % block_elements == 0 && IsFp8(input.dtype) && input.layout.group.is_tensor() &&
+        input.scale_inv != nullptr && !job.bias) {
       task.blocks = static_cast<uint32_t>(job.cols / block_elements);
-      kernel = DenseDequantizeKernel(input.dtype, job.output_dtype, small);
+      kernel = SmallDequantizeKernel(input.dtype, job.output_dtype);
     }
     Add(launches, task, kernel, KernelOf(job));
   }

@@ -28,10 +28,9 @@ FP8D_DEVICE float2 RowSums(const Floats (&values)[kCount], bool centered, int ro
 }
 
 template <typename Where, int kCount>
-FP8D_DEVICE void Normalize(const Source& source, const Where& where, int row_threads,
+FP8D_DEVICE void Normalize(const Source& source, float share, const Where& where, int row_threads,
                            Floats (&values)[kCount]) {
   __shared__ float2 partials[2][kWarp];
-  const float share = __frcp_rn(static_cast<float>(static_cast<int>(source.cols)));
   where.Mask(values);
   const bool centered = source.producer == Producer::kLayerNorm;
   float2 sums = RowSums(values, centered, row_threads, partials[0]);
@@ -89,10 +88,13 @@ FP8D_DEVICE void CastRowPart(const CastTask& task, uint32_t block, const Where& 
   const bool measure = task.measure;
   const bool cast_follows = measure && target.has_payload();
   const CachePolicy policy = CachePolicy::For(false);
+  // An atomic from each of so many small blocks would slow them. A stale value is only too low.
+  const bool merges = target && target.layout.group.is_tensor() && !task.second_pass;
+  const float reached = merges ? __ldca(&target.tally->amax) : 0;
   Values<kType, kProducer> values[kCount];
   if constexpr (kProducer == Producer::kRmsNorm || kProducer == Producer::kLayerNorm) {
     LoadSum<kType>(source, where, policy, /*store=*/!cast_follows, values);
-    Normalize(source, where, row_threads, values);
+    Normalize(source, task.col_share, where, row_threads, values);
     ApplyAffine<kType>(source, where, values);
     where.Mask(values);
   } else {
@@ -105,7 +107,7 @@ FP8D_DEVICE void CastRowPart(const CastTask& task, uint32_t block, const Where& 
 
   Tally* const tally = target.tally;
   const float amax = Screen(values, cast_follows ? nullptr : tally);
-  if (measure) return MergeAmax(amax, tally, partials);
+  if (measure) return MergeAmax(amax, tally, partials, reached);
 
   const Group group = target.layout.group;
   float scales[kCount];
@@ -133,7 +135,7 @@ FP8D_DEVICE void CastRowPart(const CastTask& task, uint32_t block, const Where& 
   uint2 bytes[kCount];
   CastVecs(values, scale, format, bytes);
   where.StoreBytes(target.data, bytes);
-  if (group.is_tensor() && !task.second_pass) MergeAmax(amax, tally, partials);
+  if (merges) MergeAmax(amax, tally, partials, reached);
 }
 
 }  // namespace fp8d::cuda::rows

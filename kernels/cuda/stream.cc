@@ -3,8 +3,10 @@
 #include <nvtx3/nvtx3.hpp>
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <limits>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
@@ -16,6 +18,9 @@
 
 namespace fp8d::cuda {
 namespace {
+
+// The most host time that a kernel's measure may take in on an idle GPU.
+constexpr std::chrono::microseconds kFreshEvent{10};
 
 // Pinned and device memory in pairs, through which batches' tasks reach the GPU. It grows to what
 // the largest call has needed, and is then reused.
@@ -72,12 +77,14 @@ class CudaStream final : public Stream {
         multiplier_(std::move(multiplier)) {}
 
   void Copy(void* to, const void* from, size_t bytes) override {
+    recorded_at_.reset();
     Do([&] {
       return Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream_), "a copy");
     });
   }
 
   void Zero(void* device, size_t bytes) override {
+    recorded_at_.reset();
     Do([&] { return Check(cudaMemsetAsync(device, 0, bytes, stream_), "zeroing memory"); });
   }
 
@@ -97,22 +104,29 @@ class CudaStream final : public Stream {
 
   void Mark() override {
     if (owned_ == nullptr) return;
-    marks_.push_back(events_used_);
     Do([&] { return Record(); });
+    marks_.push_back(events_used_ - 1);
   }
 
   absl::StatusOr<Timeline> Finish() override {
     const absl::Status launched = std::exchange(status_, absl::OkStatus());
     const auto marks = std::exchange(marks_, {});
     const auto launches = std::exchange(launches_, {});
-    events_used_ = 0;
+    const size_t event_count = std::exchange(events_used_, 0);
+    recorded_at_.reset();
     tasks_.Reset();
     ABSL_RETURN_IF_ERROR(Wait(device_, stream_));
     ABSL_RETURN_IF_ERROR(launched);
+    std::vector<double> times(event_count);
+    for (size_t i = 1; i < event_count; ++i) {
+      float milliseconds = 0;
+      cudaEventElapsedTime(&milliseconds, events_.front().get(), events_[i].get());
+      times[i] = milliseconds * 1e-3;
+    }
     Timeline timeline;
-    for (const size_t event : marks) timeline.marks.push_back(Seconds(0, event));
+    for (const size_t event : marks) timeline.marks.push_back(times[event]);
     for (const auto& [kernel, event] : launches) {
-      timeline.kernels.push_back({kernel, Seconds(0, event), Seconds(event, event + 1)});
+      timeline.kernels.push_back({kernel, times[event], times[event + 1] - times[event]});
     }
     return timeline;
   }
@@ -125,7 +139,12 @@ class CudaStream final : public Stream {
     if (status_.ok()) status_ = step();
   }
 
+  // Events cost time on both sides, so the last one serves again if it is fresh and nothing has
+  // been queued since.
   absl::Status Record() {
+    const auto now = std::chrono::steady_clock::now();
+    if (recorded_at_ && now - *recorded_at_ < kFreshEvent) return absl::OkStatus();
+    recorded_at_ = now;
     if (events_used_ == events_.size()) {
       cudaEvent_t event = nullptr;
       ABSL_RETURN_IF_ERROR(Check(cudaEventCreate(&event), "making an event"));
@@ -134,18 +153,13 @@ class CudaStream final : public Stream {
     return Check(cudaEventRecord(events_[events_used_++].get(), stream_), "recording an event");
   }
 
-  double Seconds(size_t from, size_t to) const {
-    float milliseconds = 0;
-    if (from != to) cudaEventElapsedTime(&milliseconds, events_[from].get(), events_[to].get());
-    return milliseconds * 1e-3;
-  }
-
   template <typename Step>
   absl::Status Timed(Kernel kernel, Step launch) {
     const nvtx3::scoped_range range(std::string(Name(kernel)));
     if (owned_ == nullptr) return launch();
-    launches_.emplace_back(kernel, events_used_);
     ABSL_RETURN_IF_ERROR(Record());
+    launches_.emplace_back(kernel, events_used_ - 1);
+    recorded_at_.reset();
     ABSL_RETURN_IF_ERROR(launch());
     return Record();
   }
@@ -171,6 +185,7 @@ class CudaStream final : public Stream {
       ABSL_RETURN_IF_ERROR(
           Check(cudaMemcpyAsync(memory.device, memory.host, bytes, cudaMemcpyHostToDevice, stream_),
                 "copying a task table"));
+      recorded_at_.reset();
       batch.tasks = reinterpret_cast<const Task*>(memory.device);
       batch.ends = reinterpret_cast<const uint32_t*>(memory.device + task_bytes);
     }
@@ -194,6 +209,8 @@ class CudaStream final : public Stream {
   absl::Status status_;
   std::vector<OwnedEvent> events_;
   size_t events_used_ = 0;
+  // When the last event was recorded, unless work has been queued since.
+  std::optional<std::chrono::steady_clock::time_point> recorded_at_;
   // Indices into `events_`. A launch's second event follows its first.
   std::vector<size_t> marks_;
   std::vector<std::pair<Kernel, size_t>> launches_;

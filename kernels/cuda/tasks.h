@@ -60,6 +60,7 @@ struct CastTask {
   static constexpr uint8_t kWholeBlock = 10;
   uint8_t row_threads_log2 = kWholeBlock;
   uint32_t chunks = 1;
+  float col_share = 0;  // 1 / cols.
 
   // Tiles kernel; tiles.cuh explains the strips.
   uint32_t tiles_down = 0;
@@ -107,8 +108,8 @@ Functions FlatKernel(Variant variant, bool measure);
 
 // For a Batch<CastTask>.
 Functions RowsKernel(Variant variant);
-// These two are for a lone, aligned bf16 task with no ragged edge. The first is null for a job that
-// it lacks; with `small`, each thread takes one vector.
+// These two are for a lone, aligned bf16 task with no ragged edge; the first also for fp32. It is
+// null for a job that it lacks; with `small`, each thread takes one vector.
 Functions DenseRowsKernel(const CastJob& job, bool small);
 Functions DenseTilesKernel(Producer producer, Format format, bool measure);
 Functions TilesKernel(Variant variant);
@@ -120,7 +121,7 @@ Functions StatisticsKernel(Variant variant);
 
 // For a Batch<ConvertTask>.
 Functions ConvertKernel(DType from, DType to);
-Functions DenseDequantizeKernel(DType from, DType to, bool small);
+Functions SmallDequantizeKernel(DType from, DType to);
 
 }  // namespace fp8d::cuda
 

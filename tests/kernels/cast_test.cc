@@ -83,45 +83,40 @@ TEST_P(Casts, AllThatALayerWantsFromOneRead) {
   }
 }
 
-// Lone, aligned bf16 casts with no ragged edge have kernels of their own on a GPU.
-CastCase DenseCase(KernelTest& test, int64_t rows, int64_t cols, Group group, Producer producer) {
-  while (true) {
-    CastCase c = RandomCase(test, 1, 1, group, producer);
-    if (c.dtype != DType::kBf16 || c.pad % 8 != 0) continue;
-    const auto fill = [&](Bytes& bytes, int64_t count, double deviation, double mean) {
-      if (!bytes.empty()) bytes = test.Normal(DType::kBf16, count, deviation, mean);
-    };
-    c.rows = rows;
-    c.cols = cols;
-    c.skew = 0;
-    c.vector_dtype = DType::kBf16;
-    c.target = RandomTarget(test, group, 1);
-    c.target->given_scale = 0;
-    fill(c.input, c.stored_size(), 2, 0.5);
-    fill(c.second, c.stored_size(), 1, 0);
-    fill(c.weight, cols, 0.2, 1);
-    fill(c.bias, cols, 0.2, 0);
-    if (producer == Producer::kNone) {
-      reference::Put(c.input, c.dtype, test.Below(cols), reference::kInfinity);
-    }
+// Lone, aligned casts with no ragged edge have kernels of their own on a GPU.
+CastCase DenseCase(KernelTest& test, int64_t rows, int64_t cols, DType dtype, Group group,
+                   Producer producer) {
+  CastCase c{rows, cols, dtype, test.Pick({0, 0, 8})};
+  c.input = test.Normal(dtype, c.stored_size(), 2, 0.5);
+  c.target = RandomTarget(test, group, 1);
+  c.target->given_scale = 0;
+  c.producer = producer;
+  c.vector_dtype = dtype;
+  if (producer == Producer::kNone) {
+    reference::Put(c.input, dtype, test.Below(cols), reference::kInfinity);
     return c;
   }
+  const bool norm = producer == Producer::kLayerNorm || producer == Producer::kRmsNorm;
+  if (!norm || test.Below(2) == 0) c.second = test.Normal(dtype, c.stored_size());
+  if (norm && test.Below(3) > 0) c.weight = test.Normal(dtype, cols, 0.2, 1);
+  if (norm && test.Below(2) == 0) c.bias = test.Normal(dtype, cols, 0.2);
+  return c;
 }
 
 TEST_P(Casts, DenseRows) {
   for (int round = 0; round < 80; ++round) {
-    const bool large = round % 5 == 0;
+    const bool large = round % 4 == 0;
+    const DType dtype = round % 8 == 0 ? DType::kFp32 : DType::kBf16;
     const Producer producer = Below(3) == 0 ? Producer::kNone : Pick(kProducers);
     const Group group = producer == Producer::kNone ? Pick({kRowGroup, k1x128Group, kMxGroup})
                                                     : Pick({kTensorGroup, kTensorGroup, kRowGroup});
     const int64_t cols = large ? Pick({2048, 5120, 32768}) : Pick({256, 1024, 8192});
-    CastCase c = DenseCase(*this, large ? (1 << 20) / cols + 1 : 3, cols, group, producer);
+    CastCase c = DenseCase(*this, large ? (1 << 20) / cols + 1 : 3, cols, dtype, group, producer);
     c.target->data = true;
     c.target->transposed = false;
     if (producer != Producer::kNone && Below(4) == 0) {
       c.target.reset();
-      c.statistics = false;
-      c.wide = DType::kBf16;
+      c.wide = dtype;
     }
     CheckCasts(*this, {c});
   }
@@ -133,9 +128,7 @@ TEST_P(Casts, DenseTiles) {
     const Producer producer = Pick({kNone, kSwiGlu, kSwiGluBackward});
     const bool large = round % 3 == 0;  // A small dynamic cast takes the general kernel.
     CastCase c = DenseCase(*this, large ? 1408 : Pick({128, 384}), large ? 768 : Pick({256, 768}),
-                           kTensorGroup, producer == kNone ? kNone : kSwiGlu);
-    c.producer = producer;
-    c.statistics = false;
+                           DType::kBf16, kTensorGroup, producer);
     c.target->transposed = true;
     if (large) c.target->tensor_scale = 0;
     CheckCasts(*this, {c});

@@ -71,9 +71,9 @@ TEST_P(Converts, RandomShapesStridesTypesAndGroups) {
   }
 }
 
-// A lone payload that fills whole blocks has a kernel of its own on a GPU.
+// A small, lone payload that fills whole blocks has a kernel of its own on a GPU.
 TEST_P(Converts, DensePayloads) {
-  for (const int64_t count : {2048, (1 << 20) + 8192}) {
+  for (const int64_t count : {2048, 1 << 15}) {
     for (const DType from : {DType::kE4M3, DType::kE5M2}) {
       for (const DType to : kWideTypes) {
         Bytes payload(count);
