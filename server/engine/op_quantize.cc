@@ -252,7 +252,7 @@ absl::StatusOr<PlannedOperation> Plan(const op::ComputeScales& op, Planner& plan
                           In(_, TensorLabel("", tensors->size())));
     const size_t scratch = planner.backend().ScratchBytes(input.rows, input.cols, kTensorGroup);
     tensors->emplace_back(std::move(input), workspace.Accumulator<Tally>(),
-                          workspace.Zeroed(scratch));
+                          workspace.Zeroed(scratch, /*alignment=*/16));
   }
   const auto casts = [tensors](std::vector<CastJob>& jobs) {
     if (jobs.empty()) jobs.reserve(tensors->size());

@@ -148,7 +148,7 @@ void Scheduler::Submit(Task task) {
   }
   const CallClass call_class = task.call_class;
   Class& own = ClassOf(call_class);
-  const bool here = call_class == CallClass::kSmall && own.ready.empty() && !own.idle_lanes.empty();
+  const bool here = own.ready.empty() && !own.idle_lanes.empty();
   own.ready.Push(std::move(task));
   here ? RunNext(call_class) : mutex_.unlock();
 }

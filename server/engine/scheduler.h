@@ -51,8 +51,8 @@ class Scheduler {
   // Runs what is queued.
   ~Scheduler();
 
-  // Calls the task's `done`, with its outcome or a refusal. A small call that need not wait runs on
-  // this thread, since waking another would take longer than the call.
+  // Calls the task's `done`, with its outcome or a refusal. A call that need not wait runs on this
+  // thread, since waking another can take longer than the call.
   void Submit(Task task);
 
   uint64_t queued_bytes() const;

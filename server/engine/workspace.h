@@ -32,7 +32,9 @@ class Workspace {
   // Memory that lasts until EndOperation(); later operations use it again.
   Place Scratch(size_t bytes);
   // Zeroed memory that lasts for the call.
-  Place Zeroed(size_t bytes) { return Reserve(zeroed_, bytes, kPlaceAlignment); }
+  Place Zeroed(size_t bytes, size_t alignment = kPlaceAlignment) {
+    return Reserve(zeroed_, bytes, alignment);
+  }
   // A zeroed T that comes back to the host.
   template <typename T>
   Place Accumulator() {

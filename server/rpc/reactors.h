@@ -13,6 +13,7 @@
 
 #include "absl/log/log.h"
 #include "absl/strings/numbers.h"
+#include "google/protobuf/arena.h"
 #include "server/clock.h"
 #include "server/errors.h"
 #include "server/metrics/metrics.h"
@@ -117,8 +118,10 @@ class MeteredReply final : public Reply, public grpc::ServerBidiReactor<Request,
   Intake& intake_;
   const Handler handler_;
   Intake::Declared declared_;
-  Request request_;
-  Response response_;
+  // A batch's thousands of parts then cost no malloc each.
+  google::protobuf::Arena arena_;
+  Request& request_ = *google::protobuf::Arena::Create<Request>(&arena_);
+  Response& response_ = *google::protobuf::Arena::Create<Response>(&arena_);
 };
 
 }  // namespace fp8d::rpc

@@ -54,7 +54,7 @@ struct ClientOptions {
   Transport transport = Transport::kAuto;
   // The network moves a large call's tensors in chunks, this many at once, over this many
   // connections. All but the first connection open at their first use.
-  uint64_t chunk_bytes = uint64_t{2} << 20;
+  uint64_t chunk_bytes = uint64_t{4} << 20;
   int calls_in_flight = 16;
   int connections = 8;
 };
