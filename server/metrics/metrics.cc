@@ -99,7 +99,7 @@ class Metrics::Impl final : public prometheus::Collectable {
   std::vector<Histogram*> stages;
   Family<Counter>& calls = Add<Counter>("fp8d_calls_total", "Calls, by method and gRPC status.");
   Family<Histogram>& call_seconds =
-      Add<Histogram>("fp8d_call_duration_seconds", "Time from a parsed request to its response.");
+      Add<Histogram>("fp8d_call_duration_seconds", "Time from a call's arrival to its response.");
   Family<Counter>& bytes =
       Add<Counter>("fp8d_transferred_bytes_total", "Tensor bytes of the calls that succeeded.");
   TransportCounters network{bytes, "network"};
