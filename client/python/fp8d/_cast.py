@@ -96,7 +96,8 @@ class Cast:
         item.name = self.name
         carrier.put(self.source.row_major() if self.producer else self.source, item.input)
         if self.slot is not None:
-            item.delayed.slot, item.delayed.read_only = self.slot, not self.settings.record
+            delayed = item.delayed
+            delayed.slot, delayed.read_only = self.slot, not self.settings.record
         if self.scale:
             carrier.put_inline(self.scale.row_major(), item.scale)
         if self.producer:

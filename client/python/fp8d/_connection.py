@@ -87,7 +87,9 @@ class Connection:
         """
         self.check_process()
         metadata = None if size is None else (("fp8d-request-bytes", str(size)),)
-        scope = current_scope().with_default(self.timeout)
+        scope = current_scope()
+        if self.timeout:
+            scope = scope.with_default(self.timeout)
         give_up = min(time.monotonic() + patience, scope.expiry)
         backoff = _FIRST_BACKOFF_SECONDS
         while True:

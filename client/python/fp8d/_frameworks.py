@@ -131,11 +131,10 @@ class _PyTorch:
         return self._torch.empty(shape, dtype=torch_type(dtype), device=self._device)
 
     def scalars(self, values: list[float]) -> Sequence[Array]:
-        if self._on_host:
-            return [self._torch.from_numpy(scalar) for scalar in NUMPY.scalars(values)]
-        # One copy to the device serves a whole batch.
-        together = self._torch.from_numpy(np.array(values, np.float32)).to(self._device)
-        return together.unbind()
+        # One copy to the device serves a whole batch. Each is aligned to 16 bytes, for cuBLASLt.
+        together = np.zeros((len(values), 4), np.float32)
+        together[:, 0] = values
+        return self._torch.from_numpy(together).to(self._device)[:, 0].unbind()
 
     def native_type(self, dtype: DType) -> Any:
         return torch_type(dtype)

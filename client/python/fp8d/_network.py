@@ -92,7 +92,7 @@ class Network:
         return session_id
 
     def _pack(self, items: Items, sizes: list[tuple[int, int]]) -> Iterator[tuple[Items, int, int]]:
-        """Cuts `items` into calls, in order, each with the bytes that it would send and get inline."""
+        """Cuts `items` into calls, in order, each with the bytes it would send and get inline."""
         capacity = self.capacity
         start = sent = received = 0
         for index, (up, down) in enumerate(sizes):

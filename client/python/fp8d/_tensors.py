@@ -163,7 +163,23 @@ class TorchTensor:
 
     def host(self) -> HostTensor:
         """With no copy if it lies in host memory."""
+        tensor = self.tensor
+        if tensor.is_cpu and not tensor.is_neg() and tensor.data_ptr():
+            # Tensor.numpy would bar its storage from being resized, which is how FSDP2 frees it.
+            return HostTensor(self.dtype, np.asarray(self))
         return HostTensor(self.dtype, self._stored().numpy(force=True))
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        """Only for host memory."""
+        size = self.dtype.size
+        return {
+            "version": 3,
+            "shape": self.shape,
+            "typestr": self.dtype.storage.str,
+            "data": (self.address, False),
+            "strides": None if self.contiguous else tuple(size * s for s in self.strides),
+        }
 
     def reshape(self, shape: Shape) -> TorchTensor:
         return TorchTensor(self.dtype, self.tensor.reshape(shape), self.gpu)

@@ -48,10 +48,10 @@ class Transport:
         # Before any input is copied into memory that the parent still allocates from.
         self.connection.check_process()
         method = Method(rpc, new_request)
+        if self.connection.timeout is None:
+            return self._send(method, items)
         with current_scope().with_default(self.connection.timeout):
-            if self._policy.path is None:
-                return self._network.send(method, self._session_id, items)
-            return self._with_routes(self._send_shared, method, items)
+            return self._send(method, items)
 
     def choice(self, place: Place) -> TransportChoice:
         return self._with_routes(Routes.choice, place)
@@ -82,6 +82,11 @@ class Transport:
         self.release()
         self.connection.close()
         self._network.stripes.close()
+
+    def _send(self, method: Method, items: Items) -> list[Any]:
+        if self._policy.path is None:
+            return self._network.send(method, self._session_id, items)
+        return self._with_routes(self._send_shared, method, items)
 
     def _send_shared(self, routes: Routes, method: Method, items: Items) -> list[Any]:
         results: list[Any] = []

@@ -1,0 +1,123 @@
+"""Moves a model's linear layers to the server."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from torch import nn
+
+import fp8d
+from fp8d._enums import RECIPES, SCALINGS
+from fp8d.torch._fsdp import Gather
+from fp8d.torch._mirror import Mirror, is_sharded, mirrors_of
+from fp8d.torch._modules import Converted, Linear, NormMLP, TransposedLinear
+from fp8d.torch._runner import BlockRunner, LinearRunner
+
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+def convert(
+    model: _Model,
+    session: fp8d.Session,
+    recipe: str = "delayed",
+    *,
+    filter: Callable[[nn.Module, str], bool] | None = None,
+    prefix: str = "",
+    fp8_all_gather: bool = False,
+    input_scaling: str | None = None,
+    weight_scaling: str | None = None,
+    grad_output_scaling: str | None = None,
+    fast_output: bool | None = None,
+    fast_grad_input: bool | None = None,
+    fast_grad_weight: bool | None = None,
+) -> _Model:
+    """Makes the model's torch.nn.Linear and Conv1D layers run in `session`; returns the model.
+
+    Only their class changes, so parameters, ties, hooks and state_dict keys stay. Subclasses are
+    left alone, since they may compute something else. Weights go up at a layer's first use.
+
+    Args:
+        filter: Gets each layer and its name in the model, and says whether to convert it.
+        prefix: Starts the layers' names on the server, to keep two models in a session apart.
+        fp8_all_gather: Has FSDP2 all-gather the weights in FP8. It replaces their parameters, so
+            call `fully_shard` and make the optimizer afterwards.
+
+    The other arguments are those of `Session.linear`.
+    """
+    options: dict[str, Any] = {
+        "recipe": recipe,
+        "input_scaling": input_scaling,
+        "weight_scaling": weight_scaling,
+        "grad_output_scaling": grad_output_scaling,
+        "fast_output": fast_output,
+        "fast_grad_input": fast_grad_input,
+        "fast_grad_weight": fast_grad_weight,
+    }
+    RECIPES.number(recipe)
+    for scaling in (input_scaling, weight_scaling, grad_output_scaling):
+        SCALINGS.number(scaling or "dynamic")
+    chosen = {
+        prefix + name or "linear": (module, kind)
+        for name, module in model.named_modules()
+        if (kind := _converted_class(module)) and (filter is None or filter(module, name))
+    }
+    _check(chosen, session, recipe, fp8_all_gather)
+
+    owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
+    for name, (module, kind) in chosen.items():
+        module.__class__ = kind
+        assert isinstance(module, Converted)
+        mirror = Mirror(module, session, name, options, transposed=kind is TransposedLinear)
+        module._mirror, module._runner = mirror, LinearRunner(mirror)
+        # A tied weight's other owner, such as an embedding, needs it in full precision.
+        if fp8_all_gather and owners[id(module.weight)] == 1:
+            mirror.gather = Gather(mirror)
+    for name, block in model.named_modules():
+        if isinstance(block, NormMLP):
+            _fuse(block, prefix + name)
+    return model
+
+
+def mark_changed(model: nn.Module) -> None:
+    """Sends the weights again at their next use. Call it after writing them through `.data`."""
+    for module in model.modules():
+        if isinstance(module, Converted):
+            module._mirror.mark_changed()
+
+
+def _converted_class(module: nn.Module) -> type[Converted] | None:
+    kind = type(module)
+    if kind is nn.Linear:
+        return Linear
+    is_conv1d = kind.__name__ == "Conv1D" and kind.__module__.startswith("transformers.")
+    return TransposedLinear if is_conv1d else None
+
+
+def _check(
+    chosen: dict[str, tuple[Any, object]], session: fp8d.Session, recipe: str, fp8_all_gather: bool
+) -> None:
+    """Before anything changes, so that a refusal leaves the model as it was."""
+    if fp8_all_gather and recipe not in ("delayed", "tensorwise"):
+        raise fp8d.InvalidArgumentError(
+            f"fp8_all_gather needs one scale a weight, which the recipe {recipe!r} does not have; "
+            'use "delayed" or "tensorwise"'
+        )
+    taken = {mirror.name for mirror in mirrors_of(session)}
+    for name, (module, _) in chosen.items():
+        if name in taken:
+            raise fp8d.AlreadyExistsError(
+                f'layer "{name}": another model in the session has this name; give one a prefix'
+            )
+        if fp8_all_gather and is_sharded(module.weight):
+            raise fp8d.InvalidArgumentError(
+                f'layer "{name}" is sharded already; with fp8_all_gather, convert comes first'
+            )
+
+
+def _fuse(block: NormMLP, name: str) -> None:
+    gate_up, down = block.gate_up, block.down
+    if block._runner is None and isinstance(gate_up, Linear) and isinstance(down, Linear):
+        norms = [norm for norm in (block.norm, block.post_norm) if norm is not None]
+        block._runner = BlockRunner(name, gate_up._mirror, down._mirror, norms)

@@ -1,0 +1,160 @@
+"""A runner's passes as autograd sees them, and as the operators that torch.compile records.
+
+Eager calls go around the operators, whose dispatch would double the client's time for a call.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from fp8d.torch._runner import Runner
+
+
+def call(
+    runner: Runner,
+    x: Tensor,
+    parameters: list[Tensor],
+    features: int,
+    dtype: torch.dtype,
+    training: bool,
+) -> Tensor:
+    """Maps [..., K] to [..., `features`]. Only training, with gradients enabled, records amaxes."""
+    enabled = torch.is_grad_enabled()
+    tracked = enabled and (x.requires_grad or any(p.requires_grad for p in parameters))
+    record = enabled and training
+    y: Tensor
+    if torch.compiler.is_compiling():
+        # The compiler merges equal calls, but never those on the results of two `empty`s.
+        distinct = torch.empty(0, device="cpu")
+        y, _ = _forward(x, parameters, runner.key, distinct, features, dtype, record, tracked)
+    elif tracked:
+        y = _Eager.apply(runner, dtype, record, x, *parameters)  # type: ignore[no-untyped-call]
+    else:
+        y = runner.run(x, dtype, record)
+    return y
+
+
+def _start(runner: Runner, x: Tensor, dtype: torch.dtype, record: bool) -> tuple[Tensor, Tensor]:
+    """Returns the output, and what to save for `_finish`: a ticket, or else the input.
+
+    The server records whatever it keeps. So a pass in eval mode keeps nothing, and runs again in
+    the rare case that it gets a backward.
+    """
+    return runner.forward(x, dtype) if record else (runner.run(x, dtype, False), x)
+
+
+def _finish(
+    runner: Runner, saved: Tensor, grad: Tensor, needs: Sequence[bool]
+) -> list[Tensor | None]:
+    ticket = runner.forward(saved, grad.dtype)[1] if saved.is_floating_point() else saved
+    return runner.backward(ticket, grad, needs)
+
+
+class _Eager(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, runner: Runner, dtype: torch.dtype, record: bool, x: Tensor, *_: Tensor
+    ) -> Tensor:
+        y, saved = _start(runner, x, dtype, record)
+        ctx.runner = runner
+        ctx.save_for_backward(saved)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        # With create_graph=True, a second derivative must fail rather than be taken as zero.
+        backward = _guarded_gradients if torch.is_grad_enabled() else _gradients
+        return backward(ctx, grad)
+
+
+def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    [saved] = ctx.saved_tensors
+    return None, None, None, *_finish(ctx.runner, saved, grad, ctx.needs_input_grad[3:])
+
+
+_guarded_gradients = once_differentiable(_gradients)
+
+
+@torch.library.custom_op("fp8d::forward", mutates_args=())
+def _forward(
+    x: Tensor,
+    parameters: list[Tensor],
+    key: Tensor,
+    distinct: Tensor,
+    features: int,
+    dtype: torch.dtype,
+    record: bool,
+    tracked: bool,
+) -> tuple[Tensor, Tensor]:
+    runner = Runner.find(key)
+    if record and tracked:
+        return runner.forward(x, dtype)
+    return runner.run(x, dtype, record), torch.zeros_like(key)
+
+
+@_forward.register_fake
+def _(
+    x: Tensor,
+    parameters: list[Tensor],
+    key: Tensor,
+    distinct: Tensor,
+    features: int,
+    dtype: torch.dtype,
+    record: bool,
+    tracked: bool,
+) -> tuple[Tensor, Tensor]:
+    return x.new_empty((*x.shape[:-1], features), dtype=dtype), torch.empty_like(key)
+
+
+@torch.library.custom_op("fp8d::backward", mutates_args=())
+def _backward(
+    grad: Tensor,
+    saved: Tensor,
+    parameters: list[Tensor],
+    key: Tensor,
+    features: int,
+    dtype: torch.dtype,
+    needs: list[bool],
+) -> list[Tensor]:
+    """Returns only the gradients that are needed. `features` and `dtype` are the input's."""
+    found = _finish(Runner.find(key), saved, grad, needs)
+    dtypes = [dtype, *(p.dtype for p in parameters)]
+    return [g.to(d) for g, d, n in zip(found, dtypes, needs, strict=True) if n and g is not None]
+
+
+@_backward.register_fake
+def _(
+    grad: Tensor,
+    saved: Tensor,
+    parameters: list[Tensor],
+    key: Tensor,
+    features: int,
+    dtype: torch.dtype,
+    needs: list[bool],
+) -> list[Tensor]:
+    gradients = [grad.new_empty((*grad.shape[:-1], features), dtype=dtype)]
+    gradients += [p.new_empty(p.shape) for p in parameters]
+    return list(itertools.compress(gradients, needs))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    x, parameters, key, *_, record, _ = inputs
+    ctx.save_for_backward(output[1] if record else x, key, *parameters)
+    ctx.input = x.shape[-1], x.dtype
+    ctx.needs = [tensor.requires_grad for tensor in (x, *parameters)]
+
+
+def _differentiate(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Any, ...]:
+    saved, key, *parameters = ctx.saved_tensors
+    found = iter(_backward(grad, saved, parameters, key, *ctx.input, ctx.needs))
+    dx, *rest = (next(found) if needed else None for needed in ctx.needs)
+    return dx, rest, None, None, None, None, None, None
+
+
+_forward.register_autograd(_differentiate, setup_context=_save)
