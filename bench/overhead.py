@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -105,8 +106,11 @@ def calls(device: str) -> Iterator[Table]:
 
 @contextlib.contextmanager
 def _one_rank() -> Iterator[None]:
-    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"):
-        distributed.init_process_group("gloo", store=distributed.HashStore(), world_size=1, rank=0)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo"),
+    ):
+        distributed.init_process_group("gloo", f"file://{folder}/store", world_size=1, rank=0)
         try:
             yield
         finally:

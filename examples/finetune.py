@@ -46,7 +46,8 @@ def main(arguments: list[str] | None = None) -> None:
 
         for step in range(args.steps):
             batch = windows[torch.randint(len(windows), (args.batch,))]
-            with torch.autocast(batch.device.type, torch.bfloat16):
+            # Most CPUs are far slower in bf16.
+            with torch.autocast("cuda", torch.bfloat16, enabled=batch.is_cuda):
                 loss = model(batch, labels=batch, use_cache=False).loss
             loss.backward()
             optimizer.step()

@@ -17,13 +17,13 @@ import fp8d
 import fp8d.torch
 
 CONTEXT, HEAD_WIDTH = 128, 64
-_WORDS, _SUCCESSORS = 128, 16
+_WORDS, _SUCCESSORS = 32, 12
 
 
 def make_text(words: int = 400_000) -> str:
-    """Made-up words, each followed by one of 16 others at random.
+    """Made-up words, each followed by one of 12 others at random.
 
-    No model can beat that choice: ln 16 a word, or about 0.46 nats a character.
+    No model can beat that choice: ln 12 a word, or about 0.4 nats a character.
     """
     rng = random.Random(0)
     lexicon = [

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from torch import nn
@@ -96,7 +96,10 @@ def _converted_class(module: nn.Module) -> type[Converted] | None:
 
 
 def _check(
-    chosen: dict[str, tuple[Any, object]], session: fp8d.Session, recipe: str, fp8_all_gather: bool
+    chosen: Mapping[str, tuple[Any, object]],
+    session: fp8d.Session,
+    recipe: str,
+    fp8_all_gather: bool,
 ) -> None:
     """Before anything changes, so that a refusal leaves the model as it was."""
     if fp8_all_gather and recipe not in ("delayed", "tensorwise"):

@@ -56,7 +56,7 @@ def precompute_scales(session: fp8d.Session) -> None:
 def plain(weight: Any) -> Tensor:
     """The same memory without the wrapper, so that a checkpoint does not depend on fp8d."""
     if not is_sharded(weight):
-        return weight.inner if isinstance(weight, _Weight) else weight  # type: ignore[no-any-return]
+        return weight.wrapped if isinstance(weight, _Weight) else weight
     local: Tensor = type(weight).from_local(
         plain(weight.to_local()),
         weight.device_mesh,
@@ -102,7 +102,7 @@ class Gather:
             self._sharded, self.group = weight, weight.device_mesh.get_group(-1)
         if self._sharded is None:
             return False
-        self.shard = self._sharded._local_tensor.inner  # type: ignore[attr-defined]
+        self.shard = self._sharded._local_tensor.wrapped  # type: ignore[attr-defined]
         return True
 
     def cast_shard(self) -> tuple[Tensor, float]:
@@ -136,38 +136,38 @@ class Gather:
 class _Weight(Tensor):
     """Carries FSDP2's all-gather hooks, which it looks for on a parameter's local tensor."""
 
-    inner: Tensor
+    wrapped: Tensor
     _gather: Gather
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, inner: Tensor, gather: Gather) -> _Weight:
+    def __new__(cls, wrapped: Tensor, gather: Gather) -> _Weight:
         weight = Tensor._make_wrapper_subclass(
             cls,
-            inner.shape,
-            strides=inner.stride(),
-            storage_offset=inner.storage_offset(),
-            dtype=inner.dtype,
-            device=inner.device,
+            wrapped.shape,
+            strides=wrapped.stride(),
+            storage_offset=wrapped.storage_offset(),
+            dtype=wrapped.dtype,
+            device=wrapped.device,
         )
-        weight.inner, weight._gather = inner, gather
+        weight.wrapped, weight._gather = wrapped, gather
         return weight
 
     def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.inner)
+        return repr(self.wrapped)
 
     def __tensor_flatten__(self) -> tuple[list[str], Gather]:
-        return ["inner"], self._gather
+        return ["wrapped"], self._gather
 
     @staticmethod
     def __tensor_unflatten__(tensors: dict[str, Tensor], gather: Gather, *_: object) -> _Weight:
-        return _Weight(tensors["inner"], gather)
+        return _Weight(tensors["wrapped"], gather)
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        inner_args, inner_kwargs = tree_map_only(cls, lambda w: w.inner, (args, kwargs or {}))
-        result = func(*inner_args, **inner_kwargs)
+        plain_args, plain_kwargs = tree_map_only(cls, lambda w: w.wrapped, (args, kwargs or {}))
+        result = func(*plain_args, **plain_kwargs)
         if func.overloadpacket not in _DERIVING or not isinstance(args[0], cls):
             return result
         gather = args[0]._gather

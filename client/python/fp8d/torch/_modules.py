@@ -38,7 +38,7 @@ class Converted(nn.Module):
         self._mirror.mark_changed()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[no-untyped-call]
+        super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._mirror.gather and not keep_vars:
             destination[f"{prefix}weight"] = _fsdp.plain(destination[f"{prefix}weight"])
 
