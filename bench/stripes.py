@@ -18,7 +18,7 @@ from bench.report import Cell, Table
 from fp8d.v1 import buffer_pb2, service_pb2_grpc, tensor_pb2
 
 # The defaults of fp8d.connect.
-_CONNECTIONS, _CALLS_IN_FLIGHT, _CHUNK_BYTES = 4, 2, 4 << 20
+_CONNECTIONS, _CALLS_IN_FLIGHT, _CHUNK_BYTES = 4, 8, 4 << 20
 
 
 def large_input(device: str) -> torch.Tensor:
@@ -30,7 +30,7 @@ def bare_seconds(server: Server, size: int, rounds: int) -> float:
     options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
     with contextlib.ExitStack() as stack:
         session = stack.enter_context(stack.enter_context(fp8d.connect(server.tcp)).session())
-        pool = stack.enter_context(ThreadPoolExecutor(_CONNECTIONS * _CALLS_IN_FLIGHT))
+        pool = stack.enter_context(ThreadPoolExecutor(_CALLS_IN_FLIGHT))
         channels = [
             stack.enter_context(grpc.insecure_channel(server.tcp, options))
             for _ in range(_CONNECTIONS)
@@ -62,7 +62,7 @@ def sweep_settings(server: Server) -> None:
     x = large_input(server.device)
     expected = local_cast(x)
     table = Table(f"Input GB/s of a cast of {x.nbytes >> 20} MiB, by the size of a chunk")
-    for connections, calls in itertools.product((2, 4, 8), (1, 2, 3)):
+    for connections, calls in itertools.product((2, 4, 8), (4, 8, 16)):
         row: dict[str, Cell] = {"Connections": str(connections), "Calls in flight": str(calls)}
         for mib in (1, 2, 4):
             with fp8d.connect(

@@ -32,7 +32,7 @@ absl::StatusOr<std::shared_ptr<const SharedMemory>> NewSharedHostMemory(size_t b
         absl::ErrnoToStatus(error, absl::StrCat("taking ", bytes, " bytes of shared memory"))
             .message());
   };
-  const auto memory = std::make_shared<Memfd>();
+  auto memory = std::make_shared<Memfd>();
   const int file = memory->descriptor = memfd_create("fp8d", MFD_CLOEXEC | MFD_ALLOW_SEALING);
   // With its pages taken now, a shortage fails this call and not a later access.
   if (file < 0 || fallocate(file, 0, 0, static_cast<off_t>(bytes)) != 0 ||

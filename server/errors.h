@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "absl/status/status.h"
 #include "absl/status/status_macros.h"
@@ -29,17 +30,21 @@ absl::Status Invalid(const Parts&... parts) {
   return absl::InvalidArgumentError(absl::StrCat(parts...));
 }
 
-// Marks a refusal that changed nothing, and that may not come again once other calls have ended.
-inline absl::Status Busy(absl::Status refusal) {
-  refusal.SetPayload(kReasonKey, absl::Cord("BUSY"));
-  return refusal;
+inline absl::Status WithReason(std::string_view reason, absl::Status error) {
+  error.SetPayload(kReasonKey, absl::Cord(reason));
+  return error;
 }
+
+// Marks a refusal that changed nothing, and that may not come again once other calls have ended.
+inline absl::Status Busy(absl::Status refusal) { return WithReason("BUSY", std::move(refusal)); }
 
 // Names the thing that an error is about. As the last argument of the status macros:
 // `In(_, "weight")`.
 inline absl::Status In(const absl::Status& error, std::string_view thing) {
-  return error.ok() ? error
-                    : absl::Status(error.code(), absl::StrCat(thing, ": ", error.message()));
+  if (error.ok()) return error;
+  absl::Status named(error.code(), absl::StrCat(thing, ": ", error.message()));
+  if (const auto reason = error.GetPayload(kReasonKey)) named.SetPayload(kReasonKey, *reason);
+  return named;
 }
 
 // `tensor "fc1.weight"`, or `tensor 3` for one without a name.

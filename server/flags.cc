@@ -79,13 +79,15 @@ ABSL_FLAG(Bytes, max_queued_bytes, {kDefaults.max_queued_bytes},
 ABSL_FLAG(Bytes, max_device_bytes, {kDefaults.max_device_bytes},
           "Memory to take on each device; 0 for 90% of a GPU's, or half of the machine's.");
 ABSL_FLAG(Bytes, max_pinned_bytes, {kDefaults.max_pinned_bytes},
-          "Pinned host memory for each GPU's inputs and results.");
+          "Host memory for each device's inputs, results and chunks; pinned for a GPU.");
 ABSL_FLAG(Bytes, max_unread_bytes, {kDefaults.max_unread_bytes},
           "Response bytes that one client may leave unread before its calls are refused.");
 ABSL_FLAG(Bytes, max_shared_bytes, {kDefaults.max_shared_bytes},
           "Host memory that each device's sessions share with their clients.");
 ABSL_FLAG(uint64_t, max_shared_buffers, kDefaults.max_shared_buffers,
           "Shared buffers, of host or GPU memory, of each device's sessions.");
+ABSL_FLAG(absl::Duration, max_receive_time, kDefaults.max_receive_time,
+          "How long a request may take to arrive while others wait for its room.");
 ABSL_FLAG(absl::Duration, default_lease, kDefaults.default_lease,
           "How long a session outlives its last use, unless it asks otherwise.");
 ABSL_FLAG(absl::Duration, max_lease, kDefaults.max_lease, "The longest lease to grant.");
@@ -124,6 +126,7 @@ absl::StatusOr<CommandLine> ParseCommandLine(int argc, char** argv) {
                       .max_unread_bytes = GetFlag(FLAGS_max_unread_bytes).value,
                       .max_shared_bytes = GetFlag(FLAGS_max_shared_bytes).value,
                       .max_shared_buffers = GetFlag(FLAGS_max_shared_buffers),
+                      .max_receive_time = GetFlag(FLAGS_max_receive_time),
                       .default_lease = GetFlag(FLAGS_default_lease),
                       .max_lease = GetFlag(FLAGS_max_lease)};
   return CommandLine{.server = {.listen = GetFlag(FLAGS_listen),

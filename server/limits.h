@@ -29,6 +29,7 @@ struct Limits {
   uint64_t max_unread_bytes = uint64_t{256} << 20;
   uint64_t max_shared_bytes = uint64_t{16} << 30;
   uint64_t max_shared_buffers = 2048;
+  absl::Duration max_receive_time = absl::Seconds(20);
   absl::Duration default_lease = absl::Minutes(10);
   absl::Duration max_lease = absl::Hours(24);
 };

@@ -49,7 +49,7 @@ class CudaBackend final : public Backend {
 
   absl::Status Copy(void* to, const void* from, size_t bytes) override {
     ABSL_RETURN_IF_ERROR(Check(cudaSetDevice(device_), "selecting the GPU"));
-    const absl::Status started =
+    absl::Status started =
         Check(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, cudaStreamPerThread), "a copy");
     ABSL_RETURN_IF_ERROR(Wait(device_, cudaStreamPerThread));
     return started;

@@ -10,14 +10,11 @@ namespace {
 
 enum class Sink { kTensor, kRow, k1x128, kMx, kWide };
 
-constexpr Group GroupOf(Sink sink) {
+__host__ __device__ constexpr Group GroupOf(Sink sink) {
   if (sink == Sink::k1x128) return k1x128Group;
   if (sink == Sink::kMx) return kMxGroup;
   return sink == Sink::kRow ? kRowGroup : kTensorGroup;
 }
-
-template <Sink kSink>
-constexpr Group kGroupOf = GroupOf(kSink);
 
 template <DType kType, Producer kProducer, Sink kSink, int kCount>
 __global__ void __launch_bounds__(kMaxThreads)
@@ -28,7 +25,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   Target& target = task.job.target;
   source.producer = kProducer;
   source.weight.dtype = source.bias.dtype = task.job.wide_dtype = kType;
-  constexpr Group kGroup = kGroupOf<kSink>;
+  constexpr Group kGroup = GroupOf(kSink);
   target.layout.group = kGroup;
   target.group_scales = nullptr;
   target.rule.e8m0 = kSink == Sink::kMx;

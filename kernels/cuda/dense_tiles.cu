@@ -13,13 +13,13 @@ using namespace tiles;  // NOLINT(google-build-using-namespace)
 using Bf16s = Vec<DType::kBf16>;
 using WholePatch = Footprint<kVec, true, true, true>;
 
-template <Producer kProducer>
-constexpr int kBlocksPerSm = kProducer == Producer::kNone     ? 4
-                             : kProducer == Producer::kSwiGlu ? 3
-                                                              : 2;
+constexpr int BlocksPerSm(Producer producer) {
+  if (producer == Producer::kNone) return 4;
+  return producer == Producer::kSwiGlu ? 3 : 2;
+}
 
 template <Producer kProducer, Format kFormat, bool kMeasure>
-__global__ void __launch_bounds__(kBlockThreads, kBlocksPerSm<kProducer>)
+__global__ void __launch_bounds__(kBlockThreads, BlocksPerSm(kProducer))
     CastDenseTiles(const __grid_constant__ Batch<CastTask> batch) {
   constexpr bool kBackward = kProducer == Producer::kSwiGluBackward;
   __shared__ Shared shared;

@@ -113,7 +113,7 @@ absl::StatusOr<std::shared_ptr<const SharedMemory>> ShareHostMemory(int device, 
 absl::StatusOr<std::shared_ptr<const SharedMemory>> ShareDeviceMemory(int device, size_t bytes) {
   ABSL_RETURN_IF_ERROR(Check(cudaSetDevice(device), "selecting the GPU"));
   if (!Cu().complete) return absl::FailedPreconditionError("this driver cannot share GPU memory");
-  const auto memory = std::make_shared<ExportedMemory>(device, bytes);
+  auto memory = std::make_shared<ExportedMemory>(device, bytes);
   ABSL_RETURN_IF_ERROR(memory->Init());
   return memory;
 }

@@ -32,7 +32,7 @@ absl::StatusOr<Outcome> Copy(const op::WriteBuffer& op, Session* session, const 
   if (IsOnHost(*buffer, device)) {
     Flatten(op.data, to);
   } else if (size > 0) {
-    ABSL_ASSIGN_OR_RETURN(const Block pinned, device.staging->Take(size));
+    ABSL_ASSIGN_OR_RETURN(const Block pinned, device.chunks.Take(size));
     Flatten(op.data, pinned.get());
     ABSL_RETURN_IF_ERROR(device.backend.Copy(to, pinned.get(), size));
   }
@@ -46,8 +46,7 @@ absl::StatusOr<Outcome> Copy(const op::ReadBuffer& op, Session* session, const R
   ABSL_RETURN_IF_ERROR(
       CheckLimit("bytes to read", op.size, limits.max_message_bytes, "max_message_bytes"));
   if (op.size == 0) return Outcome{.results = {absl::Cord()}};
-  MemoryPool& pool = device.staging != nullptr ? *device.staging : device.memory;
-  ABSL_ASSIGN_OR_RETURN(Block block, pool.Take(op.size));
+  ABSL_ASSIGN_OR_RETURN(Block block, device.chunks.Take(op.size));
   const std::byte* from = buffer->base + op.source.offset;
   if (IsOnHost(*buffer, device)) {
     std::memcpy(block.get(), from, op.size);

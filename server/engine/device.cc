@@ -60,14 +60,12 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Create(const std::shared_ptr<Bac
   device->memory_ = std::make_shared<MemoryPool>(
       backend, MemorySpace::kDevice, limits.max_device_bytes > 0 ? limits.max_device_bytes : share,
       "max_device_bytes");
-  if (!host) {
-    device->staging_ = std::make_shared<MemoryPool>(backend, MemorySpace::kStaging,
-                                                    limits.max_pinned_bytes, "max_pinned_bytes");
-  }
+  device->staging_ = std::make_shared<MemoryPool>(backend, MemorySpace::kStaging,
+                                                  limits.max_pinned_bytes, "max_pinned_bytes");
   device->shared_ = std::make_unique<SharedPool>(backend, device->memory_, limits);
-  for (size_t i = 0; i <= (host ? 1 : kGpuLanes); ++i) {
+  for (size_t i = 0; i < 2 + (host ? 1 : kGpuLanes); ++i) {
     ABSL_ASSIGN_OR_RETURN(device->streams_.emplace_back(),
-                          backend->NewStream(i == 0 ? Priority::kUrgent : Priority::kNormal));
+                          backend->NewStream(i < 2 ? Priority::kUrgent : Priority::kNormal));
     ABSL_RETURN_IF_ERROR(WarmUp({device->resources(), *device->streams_.back()}));
   }
   return device;
@@ -75,16 +73,12 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Create(const std::shared_ptr<Bac
 
 void Device::Trim(absl::Duration idle) const {
   memory_->Trim(idle);
-  if (staging_ != nullptr) staging_->Trim(idle);
+  staging_->Trim(idle);
 }
 
 DeviceStatus Device::status() const {
-  return {backend_->name(),
-          backend_->description(),
-          backend_->uuid(),
-          memory_->use(),
-          staging_ != nullptr ? staging_->use() : MemoryUse{},
-          shared_->host_use()};
+  return {backend_->name(), backend_->description(), backend_->uuid(),
+          memory_->use(),   staging_->use(),         shared_->host_use()};
 }
 
 }  // namespace fp8d

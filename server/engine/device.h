@@ -25,10 +25,14 @@ class Device {
   static absl::StatusOr<std::unique_ptr<Device>> Create(const std::shared_ptr<Backend>& backend,
                                                         const Limits& limits);
 
-  Resources resources() const { return {*backend_, *memory_, staging_.get(), *shared_}; }
-  size_t large_lane_count() const { return streams_.size() - 1; }
-  Lane large_lane(size_t index) const { return {resources(), *streams_[index + 1]}; }
-  Lane small_lane() const { return {resources(), *streams_.front()}; }
+  Resources resources() const {
+    return {*backend_, *memory_, backend_->is_host() ? nullptr : staging_.get(), *staging_,
+            *shared_};
+  }
+  size_t large_lane_count() const { return streams_.size() - 2; }
+  Lane large_lane(size_t index) const { return {resources(), *streams_[index + 2]}; }
+  Lane small_lane() const { return {resources(), *streams_[0]}; }
+  Lane buffer_lane() const { return {resources(), *streams_[1]}; }
 
   void Trim(absl::Duration idle) const;
   DeviceStatus status() const;

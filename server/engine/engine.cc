@@ -78,8 +78,10 @@ void Engine::Run(std::span<Task> tasks, size_t device, size_t lane) {
   if (Task& first = *wanted.front(); first.call.chunk) {
     first.outcome = CopyChunk(*first.call.chunk, first.session.get(), own.resources(), limits_);
   } else {
-    const bool small = first.call_class == CallClass::kSmall;
-    auto outcomes = Execute(calls, small ? own.small_lane() : own.large_lane(lane), limits_);
+    const Lane where = first.call_class == CallClass::kSmall    ? own.small_lane()
+                       : first.call_class == CallClass::kBuffer ? own.buffer_lane()
+                                                                : own.large_lane(lane);
+    auto outcomes = Execute(calls, where, limits_);
     for (size_t i = 0; i < wanted.size(); ++i) wanted[i]->outcome = std::move(outcomes[i]);
   }
   Account(wanted, device, start);

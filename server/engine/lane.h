@@ -13,6 +13,8 @@ struct Resources {
   MemoryPool& memory;
   // Null where device memory is host memory.
   MemoryPool* staging;
+  // For chunks: `staging`, or host memory within the same limit.
+  MemoryPool& chunks;
   SharedPool& shared;
 };
 

@@ -49,6 +49,11 @@ bool IsOrdered(const Task& task) {
 
 CallClass Classify(const Call& call) {
   if (call.chunk) return CallClass::kChunk;
+  if (call.operations.size() == 1 &&
+      (std::holds_alternative<op::CreateBuffer>(call.operations[0]) ||
+       std::holds_alternative<op::DeleteBuffer>(call.operations[0]))) {
+    return CallClass::kBuffer;
+  }
   const auto weight = absl::Overload{
       [](const op::Quantize& op) { return Weight(op.items, &QuantizeItem::input); },
       [](const op::Dequantize& op) { return Weight(op.items, &DequantizeItem::data); },
@@ -85,6 +90,7 @@ Scheduler::Scheduler(size_t large_lanes, uint64_t max_bytes, Runner runner)
   const absl::MutexLock lock(mutex_);
   for (const auto& [call_class, lanes] : {std::pair(CallClass::kLarge, large_lanes),
                                           {CallClass::kSmall, 1},
+                                          {CallClass::kBuffer, 1},
                                           {CallClass::kChunk, kChunkLanes}}) {
     for (size_t lane = 0; lane < lanes; ++lane) {
       ClassOf(call_class).idle_lanes.push_back(lane);
@@ -124,7 +130,8 @@ absl::Status Scheduler::Admit(const Task& task) {
 void Scheduler::Release(const Task& task) {
   bytes_ -= BytesOf(task);
   const auto own = client_bytes_.find(task.call.client);
-  if ((own->second -= BytesOf(task)) == 0) client_bytes_.erase(own);
+  own->second -= BytesOf(task);
+  if (own->second == 0) client_bytes_.erase(own);
   if (!IsOrdered(task)) return;
   const auto behind = behind_.find(task.session.get());
   if (behind->second.empty()) return behind_.erase(behind);

@@ -22,7 +22,7 @@
 namespace fp8d {
 
 // Each class of calls has lanes of its own, so that none waits for another's work.
-enum class CallClass : uint8_t { kLarge, kSmall, kChunk };
+enum class CallClass : uint8_t { kLarge, kSmall, kBuffer, kChunk };
 
 CallClass Classify(const Call& call);
 
@@ -46,7 +46,8 @@ class Scheduler {
   // Sets the outcome of tasks of one class. Only small calls come more than one at a time.
   using Runner = std::function<void(std::span<Task> tasks, size_t lane)>;
 
-  // There is one small lane. `max_bytes` bounds the requests that wait or run.
+  // Small calls have one lane, and so have those that make and free buffers.
+  // `max_bytes` bounds the requests that wait or run.
   Scheduler(size_t large_lanes, uint64_t max_bytes, Runner runner);
   // Runs what is queued.
   ~Scheduler();
@@ -87,7 +88,7 @@ class Scheduler {
   const uint64_t max_bytes_;
   const Runner runner_;
   mutable absl::Mutex mutex_;
-  std::array<Class, 3> classes_ ABSL_GUARDED_BY(mutex_);
+  std::array<Class, 4> classes_ ABSL_GUARDED_BY(mutex_);
   // For each session with a call that is ready or running, the calls behind that one.
   absl::flat_hash_map<const Session*, std::deque<Task>> behind_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, uint64_t> client_bytes_ ABSL_GUARDED_BY(mutex_);

@@ -31,7 +31,8 @@ class Backlog {
 
   void Remove(const std::string& client, uint64_t bytes) {
     const absl::MutexLock lock(mutex_);
-    if ((bytes_[client] -= bytes) == 0) bytes_.erase(client);
+    bytes_[client] -= bytes;
+    if (bytes_[client] == 0) bytes_.erase(client);
   }
 
  private:

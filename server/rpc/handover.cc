@@ -30,6 +30,11 @@ absl::StatusOr<std::shared_ptr<Buffer>> Find(std::string_view packet, Sessions& 
   return absl::FailedPreconditionError("the buffer is private; make one of a shared kind");
 }
 
+ino_t InodeOf(const std::string& path) {
+  struct stat file{};
+  return lstat(path.c_str(), &file) == 0 ? file.st_ino : 0;
+}
+
 // `descriptor` is -1 for none. A client that has gone, or has no room, goes without.
 void Send(int connection, std::string packet, int descriptor) {
   iovec data{packet.data(), packet.size()};
@@ -71,11 +76,13 @@ absl::StatusOr<std::unique_ptr<Handover>> Handover::Listen(std::string path, Ses
 Handover::Handover(int listener, std::string path, Sessions& sessions)
     : listener_(listener),
       path_(std::move(path)),
+      inode_(InodeOf(path_)),
       sessions_(sessions),
       thread_([this] { Serve(); }) {}
 
 Handover::~Handover() {
-  unlink(path_.c_str());
+  // A successor may have taken the path while this server was draining.
+  if (InodeOf(path_) == inode_) unlink(path_.c_str());
   shutdown(listener_, SHUT_RDWR);  // Serve() sees a hang-up.
   thread_.join();
   close(listener_);

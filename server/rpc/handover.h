@@ -1,6 +1,8 @@
 #ifndef FP8D_SERVER_RPC_HANDOVER_H_
 #define FP8D_SERVER_RPC_HANDOVER_H_
 
+#include <sys/types.h>
+
 #include <memory>
 #include <string>
 #include <string_view>
@@ -29,6 +31,7 @@ class Handover {
 
   const int listener_;
   const std::string path_;
+  const ino_t inode_;
   Sessions& sessions_;
   std::jthread thread_;
 };

@@ -1,9 +1,9 @@
 #include "server/rpc/intake.h"
 
 #include <algorithm>
-#include <utility>
-#include <vector>
 
+#include "absl/log/log.h"
+#include "server/clock.h"
 #include "server/errors.h"
 
 namespace fp8d::rpc {
@@ -11,52 +11,95 @@ namespace {
 
 // Each holds up to a flow-control window, which is a few MiB.
 constexpr size_t kMaxWaiting = 256;
+constexpr absl::Duration kWatchPeriod = absl::Milliseconds(250);
+
+void Read(const std::vector<const Intake::Request*>& requests) {
+  // A copy, since the request may be gone before its `read` has returned.
+  for (const Intake::Request* request : requests) std::function(request->read)();
+}
 
 }  // namespace
 
 Intake::Intake(const Limits& limits)
-    : max_message_bytes_(limits.max_message_bytes), door_bytes_(limits.max_queued_bytes / 2) {}
+    : limits_(limits), watcher_([this] {
+        while (!stopping_.WaitForNotificationWithTimeout(kWatchPeriod)) AbortSlowReads();
+      }) {}
 
-uint64_t Intake::BytesOf(Declared declared) const {
-  return std::min(declared.value_or(max_message_bytes_), max_message_bytes_);
+uint64_t Intake::BytesOf(const Request& request) const {
+  return std::clamp<uint64_t>(request.declared.value_or(limits_.max_message_bytes), 1,
+                              std::max<uint64_t>(limits_.max_message_bytes, 1));
 }
 
-bool Intake::Take(Door& door, uint64_t bytes) const {
-  if (door.bytes > 0 && door.bytes + bytes > door_bytes_) return false;
-  door.bytes += bytes;
-  return true;
-}
-
-absl::Status Intake::Enter(Declared declared, std::function<void()> read) {
-  {
-    const absl::MutexLock lock(mutex_);
-    Door& door = doors_[declared.has_value()];
-    if (door.waiting.size() == kMaxWaiting) {
-      return Busy(absl::ResourceExhaustedError(
-          absl::StrCat("the server is busy, so try again later; ", kMaxWaiting,
-                       " requests wait to be received (--max_queued_bytes)")));
+std::vector<const Intake::Request*> Intake::LetIn(Door& door) const {
+  const uint64_t room = limits_.max_queued_bytes / 2;
+  std::vector<const Request*> entering;
+  for (auto next = door.waiting.begin(); next != door.waiting.end();) {
+    const Request& request = **next;
+    const uint64_t bytes = BytesOf(request);
+    if (const auto own = door.peer_bytes.find(request.peer);
+        own != door.peer_bytes.end() && own->second + bytes > room / 2) {
+      ++next;
+      continue;
     }
-    if (!door.waiting.empty() || !Take(door, BytesOf(declared))) {
-      door.waiting.push_back({BytesOf(declared), std::move(read)});
-      return absl::OkStatus();
-    }
+    if (door.bytes > 0 && door.bytes + bytes > room) break;
+    door.bytes += bytes;
+    door.peer_bytes[request.peer] += bytes;
+    door.reading[&request] = MonotonicNow();
+    entering.push_back(&request);
+    next = door.waiting.erase(next);
   }
-  read();
+  return entering;
+}
+
+absl::Status Intake::Enter(const Request& request) {
+  absl::ReleasableMutexLock lock(mutex_);
+  Door& door = DoorOf(request);
+  if (door.waiting.size() == kMaxWaiting) {
+    return Busy(absl::ResourceExhaustedError(
+        absl::StrCat("the server is busy, so try again later; ", kMaxWaiting,
+                     " requests wait to be received (--max_queued_bytes)")));
+  }
+  door.waiting.push_back(&request);
+  const auto entering = LetIn(door);
+  lock.Release();
+  Read(entering);
   return absl::OkStatus();
 }
 
-void Intake::Leave(Declared declared) {
-  std::vector<std::function<void()>> reads;
-  {
-    const absl::MutexLock lock(mutex_);
-    Door& door = doors_[declared.has_value()];
-    door.bytes -= BytesOf(declared);
-    for (; !door.waiting.empty() && Take(door, door.waiting.front().bytes);
-         door.waiting.pop_front()) {
-      reads.push_back(std::move(door.waiting.front().read));
+bool Intake::Withdraw(const Request& request) {
+  absl::ReleasableMutexLock lock(mutex_);
+  Door& door = DoorOf(request);
+  if (door.waiting.remove(&request) == 0) return false;
+  const auto entering = LetIn(door);
+  lock.Release();
+  Read(entering);
+  return true;
+}
+
+void Intake::Leave(const Request& request) {
+  absl::ReleasableMutexLock lock(mutex_);
+  Door& door = DoorOf(request);
+  door.bytes -= BytesOf(request);
+  const auto own = door.peer_bytes.find(request.peer);
+  own->second -= BytesOf(request);
+  if (own->second == 0) door.peer_bytes.erase(own);
+  door.reading.erase(&request);
+  const auto entering = LetIn(door);
+  lock.Release();
+  Read(entering);
+}
+
+void Intake::AbortSlowReads() {
+  const absl::MutexLock lock(mutex_);
+  for (const Door& door : doors_) {
+    if (door.waiting.empty()) continue;
+    for (const auto& [request, since] : door.reading) {
+      if (MonotonicNow() - since < limits_.max_receive_time) continue;
+      LOG_EVERY_N_SEC(WARNING, 1) << "cancelling a slow request from " << Quote(request->peer)
+                                  << " (--max_receive_time)";
+      request->abort();
     }
   }
-  for (const auto& read : reads) read();
 }
 
 }  // namespace fp8d::rpc

@@ -3,12 +3,17 @@
 
 #include <array>
 #include <cstdint>
-#include <deque>
 #include <functional>
+#include <list>
 #include <optional>
+#include <string>
+#include <thread>
+#include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/synchronization/notification.h"
 #include "server/limits.h"
 
 namespace fp8d::rpc {
@@ -18,34 +23,49 @@ namespace fp8d::rpc {
 // else the most that it may have, and waits unread until there is room. Thread-safe.
 class Intake {
  public:
-  // A client's own bound on its request's size, if it gave one.
-  using Declared = std::optional<uint64_t>;
+  // It must stay where it is from Enter() until Leave(), or a Withdraw() that succeeds.
+  struct Request {
+    std::string peer;
+    // The client's own bound on its size.
+    std::optional<uint64_t> declared;
+    std::function<void()> read;
+    // Ends a read that has taken too long while others wait. It must not call the intake.
+    std::function<void()> abort;
+  };
 
   explicit Intake(const Limits& limits);
+  ~Intake() { stopping_.Notify(); }
 
   // Calls `read`, now or on another thread, unless too many requests are waiting.
-  absl::Status Enter(Declared declared, std::function<void()> read);
+  absl::Status Enter(const Request& request);
+  // Whether the request was still waiting; it will then never be read.
+  bool Withdraw(const Request& request);
   // Once the read has ended.
-  void Leave(Declared declared);
+  void Leave(const Request& request);
 
  private:
-  struct Waiting {
-    uint64_t bytes;
-    std::function<void()> read;
-  };
   // Declared and undeclared requests have a door each, so that neither holds up the other.
   struct Door {
     uint64_t bytes = 0;
-    std::deque<Waiting> waiting;
+    absl::flat_hash_map<std::string, uint64_t> peer_bytes;
+    std::list<const Request*> waiting;
+    // Each with the time at which its read began.
+    absl::flat_hash_map<const Request*, absl::Duration> reading;
   };
 
-  uint64_t BytesOf(Declared declared) const;
-  bool Take(Door& door, uint64_t bytes) const;
+  Door& DoorOf(const Request& request) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return doors_[request.declared.has_value()];
+  }
+  uint64_t BytesOf(const Request& request) const;
+  // Takes the waiting requests that have room. The caller reads them, without the mutex.
+  std::vector<const Request*> LetIn(Door& door) const;
+  void AbortSlowReads();
 
-  const uint64_t max_message_bytes_;
-  const uint64_t door_bytes_;
+  const Limits limits_;
   absl::Mutex mutex_;
   std::array<Door, 2> doors_ ABSL_GUARDED_BY(mutex_);
+  absl::Notification stopping_;
+  std::jthread watcher_;
 };
 
 }  // namespace fp8d::rpc

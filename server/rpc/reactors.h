@@ -33,6 +33,7 @@ class Reply {
   Reply& operator=(const Reply&) = delete;
   virtual ~Reply() {
     if (release_) release_();
+    if (undo_ && context_->IsCancelled()) undo_();
   }
 
   Context& context() const { return *context_; }
@@ -43,6 +44,9 @@ class Reply {
     backlog.Add(client, bytes);
     release_ = [&backlog, client, bytes] { backlog.Remove(client, bytes); };
   }
+
+  // Frees what the call made, if its client never gets the response with its id.
+  void UndoIfUnheard(std::function<void()> undo) { undo_ = std::move(undo); }
 
   // This object, and the call's context and messages, may be gone when this returns.
   void Send(const absl::Status& status) {
@@ -62,6 +66,7 @@ class Reply {
   Metrics& metrics_;
   absl::Duration start_ = MonotonicNow();
   std::function<void()> release_;
+  std::function<void()> undo_;
 };
 
 // For a request that gRPC has read.
@@ -86,23 +91,31 @@ class MeteredReply final : public Reply, public grpc::ServerBidiReactor<Request,
       : Reply(context, method, metrics), intake_(intake), handler_(std::move(handler)) {
     const auto& metadata = context->client_metadata();
     if (const auto found = metadata.find(kSizeKey);
-        found != metadata.end() &&
-        !absl::SimpleAtoi({found->second.data(), found->second.size()}, &declared_.emplace())) {
+        found != metadata.end() && !absl::SimpleAtoi({found->second.data(), found->second.size()},
+                                                     &place_.declared.emplace())) {
       Send(Invalid("the metadata ", kSizeKey, " must be a number of bytes"));
       return;
     }
-    const absl::Status refusal = intake_.Enter(declared_, [this] { this->StartRead(&request_); });
+    const absl::Status refusal = intake_.Enter(place_);
     if (!refusal.ok()) Send(refusal);
   }
 
  private:
   static constexpr char kSizeKey[] = "fp8d-request-bytes";
 
+  static absl::Status Cancelled() {
+    return absl::CancelledError("the call ended before its request had come");
+  }
+
+  void OnCancel() override {
+    if (intake_.Withdraw(place_)) Send(Cancelled());
+  }
+
   void OnReadDone(bool ok) override {
-    intake_.Leave(declared_);
+    intake_.Leave(place_);
     if (!ok) {
       return Send(context().IsCancelled()
-                      ? absl::CancelledError("the call ended before its request had come")
+                      ? Cancelled()
                       : Invalid("the request is missing, or is not a message of its type"));
     }
     handler_(*this, request_, response_);
@@ -117,7 +130,9 @@ class MeteredReply final : public Reply, public grpc::ServerBidiReactor<Request,
 
   Intake& intake_;
   const Handler handler_;
-  Intake::Declared declared_;
+  Intake::Request place_{.peer = context().peer(),
+                         .read = [this] { this->StartRead(&request_); },
+                         .abort = [this] { context().TryCancel(); }};
   // A batch's thousands of parts then cost no malloc each.
   google::protobuf::Arena arena_;
   Request& request_ = *google::protobuf::Arena::Create<Request>(&arena_);

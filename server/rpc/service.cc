@@ -104,7 +104,13 @@ class Service final : public v1::Fp8Service::Service {
 
   template <typename Request, typename Response>
   void Answer(Reply& reply, const Request& request, Response& response) {
-    reply.Send(Handle(request, response));
+    const absl::Status status = Handle(request, response);
+    if constexpr (std::is_same_v<Request, v1::CreateSessionRequest> ||
+                  std::is_same_v<Request, v1::ImportSessionRequest>) {
+      reply.UndoIfUnheard(
+          [this, id = response.session().id()] { engine_.sessions().Delete(id).IgnoreError(); });
+    }
+    reply.Send(status);
   }
 
   template <typename Request, typename Response>
@@ -136,6 +142,13 @@ class Service final : public v1::Fp8Service::Service {
         Encode(request, *outcome, response);
       } else if constexpr (!std::is_same_v<typename Decoded::Result, std::monostate>) {
         Encode(outcome->results.front(), response);
+      }
+      if constexpr (std::is_same_v<Request, v1::CreateBufferRequest>) {
+        reply.UndoIfUnheard([this, client, id = response.buffer_id()] {
+          engine_.Submit(
+              {.session_id = client, .operations = {op::DeleteBuffer{id}}, .client = client},
+              [](const auto&) {});
+        });
       }
       reply.Hold(backlog_, client, outcome->bytes_out);
       reply.Send(absl::OkStatus());

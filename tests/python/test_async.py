@@ -143,3 +143,14 @@ def test_retries_end_at_the_deadline_or_when_cancelled(overloaded):
     assert servicer.refused.wait(30)
     assert future.cancel()
     assert client.submit(lambda: "next").result(10) == "next"
+
+
+def test_a_queued_call_expires_while_it_waits(session):
+    release = threading.Event()
+    first = session.submit(release.wait)
+    try:
+        with pytest.raises(fp8d.DeadlineExceededError):
+            session.submit(session.quantize, SMALL, timeout=0.05).result(30)
+        assert not first.done()
+    finally:
+        release.set()

@@ -149,3 +149,11 @@ def test_nothing_is_shared_over_tcp_and_the_socket_goes_with_its_server(start_se
     assert os.path.exists(f"{folder}/both.fd")
     server.stop()
     assert not os.path.exists(f"{folder}/both.fd")
+
+
+def test_a_draining_server_leaves_its_successors_socket(start_server, folder):
+    first = start_server(listen=f"unix:{folder}/next")
+    os.unlink(f"{folder}/next")  # As gRPC does when draining begins.
+    second = start_server(listen=f"unix:{folder}/next")
+    first.stop()
+    assert ask(second, b"\xff")[0].code == grpc.StatusCode.INVALID_ARGUMENT.value[0]

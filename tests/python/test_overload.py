@@ -1,10 +1,14 @@
 """Clients that send too much or read too little leave memory bounded, and others served."""
 
+import contextlib
 import re
+import threading
+import time
 from pathlib import Path
 
 import grpc
 import numpy as np
+import pytest
 
 import raw
 from fp8d.v1 import buffer_pb2, quantize_pb2
@@ -67,3 +71,49 @@ def test_a_reader_that_stalls(start_server, device):
                 raw.read(server.stub, session, raw.at(buffer), 1)
         assert raw.eventually(lambda: server.metric("fp8d_memory_bytes", state="used") == 16 * MIB)
         assert raw.read(server.stub, session, raw.at(buffer), 1) == b"\0"
+
+
+def test_senders_that_stall_are_cancelled_once_others_wait(start_server):
+    server = start_server(max_receive_time="2s")
+    finish = threading.Event()
+
+    def nothing():
+        finish.wait()
+        yield from ()
+
+    def stall(channel):
+        return channel.stream_unary("/fp8d.v1.Fp8Service/Quantize").future(nothing())
+
+    items = [{"input": raw.ones(1)}]
+    with contextlib.ExitStack() as stack:
+        stack.callback(finish.set)
+        first, second = (
+            stack.enter_context(grpc.insecure_channel(server.address, OPTIONS)) for _ in range(2)
+        )
+        stalled = [stall(first) for _ in range(2)]
+        time.sleep(0.3)
+        raw.quantize(server.stub, items)  # One peer takes only half of the room.
+        assert not any(call.done() for call in stalled)
+        stalled += [stall(second) for _ in range(2)]
+        time.sleep(0.3)
+        # More than may wait at once, so these must leave as they expire.
+        for _ in range(300):
+            with contextlib.suppress(grpc.RpcError):
+                server.stub.Quantize(quantize_pb2.QuantizeRequest(items=items), timeout=0.002)
+        assert is_served(server)
+        raw.quantize(server.stub, items)
+        assert raw.eventually(stalled[0].done)
+        assert stalled[0].code() == grpc.StatusCode.CANCELLED
+
+
+def test_a_buffer_whose_id_is_never_heard_is_freed(start_server):
+    server = start_server()
+    with server.client.session() as session:
+        request = buffer_pb2.CreateBufferRequest(session_id=session.id, size=1024 * MIB)
+        call = server.stub.CreateBuffer.future(request)
+        while session.info().memory_bytes == 0:  # It counts from before it is zeroed.
+            pass
+        if not call.cancel():
+            pytest.skip("the buffer was made too quickly")
+        assert raw.eventually(lambda: server.metric("fp8d_calls_total", method="CreateBuffer"))
+        assert raw.eventually(lambda: session.info().memory_bytes == 0)

@@ -23,7 +23,7 @@ def calls(server, method):
     [
         {},
         {"connections": 1, "calls_in_flight": 1},
-        {"connections": 3, "calls_in_flight": 3, "chunk_bytes": 70001},
+        {"connections": 3, "calls_in_flight": 9, "chunk_bytes": 70001},
     ],
     ids=["default", "one lane", "odd chunks"],
 )
@@ -128,3 +128,11 @@ def test_a_client_that_is_killed_in_mid_call(server, transport, method):
 def test_bad_settings(server, option):
     with pytest.raises(fp8d.InvalidArgumentError, match=next(iter(option))):
         fp8d.connect(server.address, **option)
+
+
+def test_gradient_sums_come_back_from_a_device_that_is_nearly_full(start_server):
+    server = start_server(max_device_bytes="36MiB")
+    with server.connect(transport="network") as client, client.session() as session:
+        fc = session.linear("fc", np.ones((1024, 2048), np.float32), recipe="bf16")
+        fc.backward(np.ones_like(fc.forward(np.ones((1, 2048), np.float32))), accumulate=True)
+        assert (fc.fetch_gradients().weight == 1).all()

@@ -22,6 +22,7 @@ _SMALLEST_BYTES = 4 << 20
 _HOST_STEP_BYTES, _CUDA_STEP_BYTES = 64 << 20, 256 << 20
 # An empty buffer is given back after one or two such periods.
 IDLE_SECONDS = 15.0
+_RETRY_SECONDS = 30.0
 
 
 class Buffer:
@@ -113,8 +114,8 @@ class Arena:
         # The addresses and their buffers, in order. It is replaced whole, and read with no lock.
         self._index: tuple[list[int], list[Buffer]] = ([], [])
         self._trimming = False
-        # Why no buffer can be mapped, once that has been found.
-        self._fault: str | None = None
+        # Why no buffer could be mapped, and until when not to try again.
+        self._fault: tuple[str, float] | None = None
 
     def find(self, address: int) -> Buffer | None:
         """The buffer that holds this address."""
@@ -168,8 +169,8 @@ class Arena:
             self._delete(buffers)
 
     def _create(self, size: int, held: int) -> Buffer:
-        if self._fault:
-            raise TransportError(self._fault)
+        if self._fault and time.monotonic() < self._fault[1]:
+            raise TransportError(self._fault[0])
         # Or a caller whose calls keep timing out would pile up retired buffers.
         if any(buffer.retired for buffer in self._index[1]):
             self.trim()
@@ -183,7 +184,7 @@ class Arena:
                     raise
             return Buffer(*self._mapper.create(size), self.gpu)
         except TransportError as error:
-            self._fault = str(error)
+            self._fault = str(error), time.monotonic() + _RETRY_SECONDS
             raise
 
     def _replace(self, buffers: list[Buffer]) -> None:

@@ -26,7 +26,7 @@ def connect(
     timeout: float | None = None,
     transport: str = "auto",
     connections: int = 4,
-    calls_in_flight: int = 2,
+    calls_in_flight: int = 8,
     chunk_bytes: int = 4 << 20,
 ) -> Client:
     """Connects to the server at "HOST:PORT" or "unix:PATH", or raises UnavailableError.
@@ -37,7 +37,7 @@ def connect(
         transport: "auto" takes the best that works for each tensor. "network", "shared_memory"
             and "cuda_ipc" insist on that one, and raise TransportError where it cannot be used.
         connections: The connections that large tensors are striped over, opened when needed.
-        calls_in_flight: The chunks that are under way on each of them.
+        calls_in_flight: The chunks that are under way at once, over all of them.
         chunk_bytes: The size of a chunk.
     """
     if transport not in NAMES:

@@ -29,7 +29,11 @@ class StaleStepError(Error):
     """The call's step is not the session's open step; `Session.refresh` catches up."""
 
 
-class StaleHandleError(Error):
+class FailedPreconditionError(Error):
+    """The session is not in the state that the call needs."""
+
+
+class StaleHandleError(FailedPreconditionError):
     """The layer's weight was replaced, or the layer freed, since the forward pass."""
 
 
@@ -38,7 +42,7 @@ class ResourceExhaustedError(Error):
 
 
 class BusyError(ResourceExhaustedError):
-    """The server stayed overloaded for as long as the client retried. Nothing was changed."""
+    """The server stayed overloaded for as long as the client retried."""
 
 
 class TransportError(Error):
@@ -67,7 +71,7 @@ REFUSALS = (
     NotFoundError,
     AlreadyExistsError,
     StaleStepError,
-    StaleHandleError,
+    FailedPreconditionError,
     ResourceExhaustedError,
 )
 
@@ -76,7 +80,7 @@ _BY_CODE: dict[grpc.StatusCode, type[Error]] = {
     grpc.StatusCode.NOT_FOUND: NotFoundError,
     grpc.StatusCode.ALREADY_EXISTS: AlreadyExistsError,
     grpc.StatusCode.ABORTED: StaleStepError,
-    grpc.StatusCode.FAILED_PRECONDITION: StaleHandleError,
+    grpc.StatusCode.FAILED_PRECONDITION: FailedPreconditionError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhaustedError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
@@ -90,6 +94,8 @@ def from_rpc_error(error: grpc.RpcError, address: str) -> Error:
         return SessionExpiredError(message)
     if ("fp8d-reason", "BUSY") in trailers:
         return BusyError(message)
+    if ("fp8d-reason", "STALE_HANDLE") in trailers:
+        return StaleHandleError(message)
     if code not in _BY_CODE:
         return Error(f"{code.name}: {message}")
     if code is grpc.StatusCode.UNAVAILABLE:

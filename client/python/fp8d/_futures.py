@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
+import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
+from fp8d._errors import DeadlineExceededError
 from fp8d._scope import Cancellation, Scope, current_scope, expiry_after
 
 _Result = TypeVar("_Result")
@@ -43,7 +47,24 @@ class CallQueue:
         scope = Scope(min(current_scope().expiry, expiry_after(timeout)), future.cancellation)
         on_stream = _callers_stream()
 
+        # Held by whichever comes first: the call's turn, or its deadline.
+        claimed = threading.Lock()
+
+        def expire() -> None:
+            if claimed.acquire(blocking=False) and future.set_running_or_notify_cancel():
+                future.set_exception(DeadlineExceededError("the call expired before its turn"))
+
+        timer = None
+        if math.isfinite(scope.expiry):
+            timer = threading.Timer(scope.expiry - time.monotonic(), expire)
+            timer.daemon = True
+            timer.start()
+
         def run() -> None:
+            if timer:
+                timer.cancel()
+            if not claimed.acquire(blocking=False):
+                return
             future.started = True
             try:
                 with scope, on_stream():

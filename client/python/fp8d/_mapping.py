@@ -15,7 +15,7 @@ import numpy as np
 
 from fp8d import _cuda
 from fp8d._connection import Connection
-from fp8d._errors import StaleHandleError, TransportError
+from fp8d._errors import FailedPreconditionError, TransportError
 from fp8d._scope import current_scope
 from fp8d.v1 import buffer_pb2, session_pb2
 
@@ -116,7 +116,7 @@ class Mapper:
             created = self._connection.call(
                 self._stub.CreateBuffer, request, patience=_BUSY_SECONDS
             )
-        except StaleHandleError as error:  # FAILED_PRECONDITION: the kind is not on offer.
+        except FailedPreconditionError as error:  # The kind is not on offer.
             raise TransportError(str(error)) from None
         try:
             mapping = self._map(created.buffer_id, created.size)

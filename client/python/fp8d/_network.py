@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, TimeoutError
@@ -11,6 +12,7 @@ from typing import Any
 import numpy as np
 from google.protobuf.message import Message
 
+from fp8d import _lease
 from fp8d._carrier import INLINE, BufferCarrier, Capacity, Items, Method, aligned, describe
 from fp8d._connection import Connection
 from fp8d._errors import BusyError, ResourceExhaustedError
@@ -84,11 +86,11 @@ class Network:
                     waves.popleft().close()
 
     def _open_session(self, cleanup: contextlib.ExitStack) -> str:
-        stub = self.connection.stub
-        request = session_pb2.CreateSessionRequest(label="transfer")
-        session_id = self.connection.call(stub.CreateSession, request).session.id
+        ended = threading.Event()
+        session_id = _lease.open_transfer_session(self.connection, ended).id
         delete = session_pb2.DeleteSessionRequest(session_id=session_id)
-        cleanup.callback(self.connection.release, stub.DeleteSession, delete)
+        cleanup.callback(self.connection.release, self.connection.stub.DeleteSession, delete)
+        cleanup.callback(ended.set)
         return session_id
 
     def _pack(self, items: Items, sizes: list[tuple[int, int]]) -> Iterator[tuple[Items, int, int]]:
@@ -182,7 +184,11 @@ class _Wave(BufferCarrier):
 
     def finish(self) -> list[Any]:
         assert self._response is not None
-        self._await_chunks()
+        try:
+            self._await_chunks()
+        except ResourceExhaustedError as error:
+            # Never as a plain refusal, after which the call would be sent again.
+            raise BusyError(f"the call ran, but fetching its results failed: {error}") from None
         return self.read(self._response, self._items)
 
     def close(self) -> None:

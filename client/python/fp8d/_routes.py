@@ -16,9 +16,6 @@ from fp8d.v1 import session_pb2
 
 AUTO, NETWORK, SHARED_MEMORY, CUDA_IPC = NAMES = ("auto", "network", "shared_memory", "cuda_ipc")
 
-# Short, since a client that dies leaves its hidden session's memory behind for this long.
-_HIDDEN_LEASE_SECONDS = 60.0
-
 # A GPU's index in this process, or None for host memory.
 Place = int | None
 
@@ -150,11 +147,7 @@ class Routes:
             return self.arenas.setdefault(kind, Arena(mapper))
 
     def _open_hidden_session(self) -> session_pb2.Session:
-        connection = self._connection
-        lease = min(_HIDDEN_LEASE_SECONDS, connection.limits.max_lease_seconds)
-        request = session_pb2.CreateSessionRequest(label="transfer", lease_seconds=lease)
-        session = connection.call(connection.stub.CreateSession, request).session
-        _lease.keep_alive(connection, session, self._closed)
+        session = _lease.open_transfer_session(self._connection, self._closed)
         weakref.finalize(self, self._closed.set)
         return session
 

@@ -55,7 +55,7 @@ class Stripes:
     ) -> None:
         self._connection = connection
         self._chunk_bytes = chunk_bytes
-        self._pool = ThreadPoolExecutor(connections * calls_in_flight, "fp8d-chunks")
+        self._pool = ThreadPoolExecutor(calls_in_flight, "fp8d-chunks")
         self._lock = threading.Lock()
         self._turns = itertools.cycle(range(connections))
         # A single connection is the client's own, so that a load balancer cannot part the two.
@@ -81,15 +81,15 @@ class Stripes:
         pieces: Sequence[Piece],
     ) -> list[Future[None]]:
         _keep_freed_chunks()
-        try:
-            # The copy of the context takes the call's deadline and cancellation along.
-            return [
-                self._pool.submit(copy_context().run, move, session, buffer, chunk)
-                for chunk in _chunks(pieces, self._chunk_bytes)
-            ]
-        except RuntimeError:
-            self._connection.check_open()
-            raise
+        futures = []
+        for chunk in _chunks(pieces, self._chunk_bytes):
+            try:
+                # The copy of the context takes the call's deadline and cancellation along.
+                futures.append(self._pool.submit(copy_context().run, move, session, buffer, chunk))
+            except RuntimeError:
+                # The client is closed, which `move` reports, or the interpreter is exiting.
+                move(session, buffer, chunk)
+        return futures
 
     def _write(self, session: str, buffer: str, chunk: list[Piece]) -> None:
         start, size = chunk[0].offset, chunk[-1].end - chunk[0].offset

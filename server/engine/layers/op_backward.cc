@@ -176,10 +176,10 @@ class BackwardPlanner {
     const Handle::LayerPart& kept = *handle_->layer;
     const auto layer = planner_.session().layers.Find(kept.name);
     if (layer == nullptr || layer->weight.owner != kept.weight.lock()) {
-      return absl::FailedPreconditionError(
-          absl::StrCat("it is stale: layer ", Quote(kept.name),
-                       layer == nullptr ? " was deleted" : " got a new weight",
-                       " after its Forward; run Forward again"));
+      return WithReason("STALE_HANDLE", absl::FailedPreconditionError(absl::StrCat(
+                                            "it is stale: layer ", Quote(kept.name),
+                                            layer == nullptr ? " was deleted" : " got a new weight",
+                                            " after its Forward; run Forward again")));
     }
     const LayerInfo& info = layer->info;
     // A retry's original has added to the sums already.

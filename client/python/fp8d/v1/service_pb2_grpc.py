@@ -19,7 +19,8 @@ class Fp8ServiceStub(object):
     ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
     ALREADY_EXISTS      the layer's name is taken
     ABORTED             the call's step is not the session's open step
-    FAILED_PRECONDITION the handle is stale, a chunk is missing, or memory cannot be shared
+    FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
+    last, the trailer "fp8d-reason" is "STALE_HANDLE"
     RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
     once others have ended, the trailer "fp8d-reason" is "BUSY"
     UNAVAILABLE         the server is stopping, or its device has failed
@@ -176,7 +177,8 @@ class Fp8ServiceServicer(object):
     ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
     ALREADY_EXISTS      the layer's name is taken
     ABORTED             the call's step is not the session's open step
-    FAILED_PRECONDITION the handle is stale, a chunk is missing, or memory cannot be shared
+    FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
+    last, the trailer "fp8d-reason" is "STALE_HANDLE"
     RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
     once others have ended, the trailer "fp8d-reason" is "BUSY"
     UNAVAILABLE         the server is stopping, or its device has failed
@@ -517,7 +519,8 @@ class Fp8Service(object):
     ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
     ALREADY_EXISTS      the layer's name is taken
     ABORTED             the call's step is not the session's open step
-    FAILED_PRECONDITION the handle is stale, a chunk is missing, or memory cannot be shared
+    FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
+    last, the trailer "fp8d-reason" is "STALE_HANDLE"
     RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
     once others have ended, the trailer "fp8d-reason" is "BUSY"
     UNAVAILABLE         the server is stopping, or its device has failed

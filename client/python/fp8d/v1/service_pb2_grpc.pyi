@@ -31,7 +31,8 @@ class Fp8ServiceStub:
                           ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
       ALREADY_EXISTS      the layer's name is taken
       ABORTED             the call's step is not the session's open step
-      FAILED_PRECONDITION the handle is stale, a chunk is missing, or memory cannot be shared
+      FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
+                          last, the trailer "fp8d-reason" is "STALE_HANDLE"
       RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
                           once others have ended, the trailer "fp8d-reason" is "BUSY"
       UNAVAILABLE         the server is stopping, or its device has failed
@@ -207,7 +208,8 @@ class Fp8ServiceAsyncStub:
                           ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
       ALREADY_EXISTS      the layer's name is taken
       ABORTED             the call's step is not the session's open step
-      FAILED_PRECONDITION the handle is stale, a chunk is missing, or memory cannot be shared
+      FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
+                          last, the trailer "fp8d-reason" is "STALE_HANDLE"
       RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
                           once others have ended, the trailer "fp8d-reason" is "BUSY"
       UNAVAILABLE         the server is stopping, or its device has failed
@@ -382,7 +384,8 @@ class Fp8ServiceServicer(metaclass=abc.ABCMeta):
                           ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
       ALREADY_EXISTS      the layer's name is taken
       ABORTED             the call's step is not the session's open step
-      FAILED_PRECONDITION the handle is stale, a chunk is missing, or memory cannot be shared
+      FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
+                          last, the trailer "fp8d-reason" is "STALE_HANDLE"
       RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
                           once others have ended, the trailer "fp8d-reason" is "BUSY"
       UNAVAILABLE         the server is stopping, or its device has failed
