@@ -77,8 +77,7 @@ def _block_step(
     block = session.block(fp8d.RMSNorm(module.first.weight), w13, fp8d.SwiGLU(), w2, last)
 
     def run() -> tuple[torch.Tensor, ...]:
-        w13.set_weights(weights[0])
-        w2.set_weights(weights[1])
+        session.set_weights({w13: (weights[0], None), w2: (weights[1], None)})
         y, dx = block.forward(x), block.backward(dy).input
         session.step()
         return y, dx

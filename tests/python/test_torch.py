@@ -1,6 +1,6 @@
 """Converted models under what training scripts do. On a GPU server, tensors are CUDA's."""
 
-import copy
+import pickle
 
 import pytest
 import torch
@@ -290,8 +290,8 @@ def test_errors_name_the_layer(session, model, x):
     model(x)
     with pytest.raises(fp8d.StaleHandleError, match=r'"net\.3"'):
         loss.backward()
-    with pytest.raises(fp8d.InvalidArgumentError, match=r'"net\.0".*before convert'):
-        copy.deepcopy(model)
+    with pytest.raises(fp8d.InvalidArgumentError, match=r'"net\.0".*state_dict'):
+        pickle.dumps(model)
     with pytest.raises(fp8d.AlreadyExistsError, match=r'"net\.0".*prefix'):
         fp8d.torch.convert(nn.Sequential(nn.Linear(2, 2)), session, prefix="net.")
     session.delete()

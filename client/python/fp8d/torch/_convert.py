@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gc
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
@@ -36,7 +38,8 @@ def convert(
     """Makes the model's torch.nn.Linear and Conv1D layers run in `session`; returns the model.
 
     Only their class changes, so parameters, ties, hooks and state_dict keys stay. Subclasses are
-    left alone, since they may compute something else. Weights go up at a layer's first use.
+    left alone, since they may compute something else. Layers of another session move to this one.
+    Weights go up at a layer's first use.
 
     Args:
         filter: Gets each layer and its name in the model, and says whether to convert it.
@@ -61,14 +64,18 @@ def convert(
     chosen = {
         prefix + name or "linear": (module, kind)
         for name, module in model.named_modules()
-        if (kind := _converted_class(module)) and (filter is None or filter(module, name))
+        if (kind := _converted_class(module, session)) and (filter is None or filter(module, name))
     }
     _check(chosen, session, recipe, fp8_all_gather)
+    if not chosen:
+        warnings.warn("fp8d.torch.convert found no layer to convert", stacklevel=2)
 
     owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
     for name, (module, kind) in chosen.items():
+        plain_class = module._plain_class if isinstance(module, Converted) else type(module)
         module.__class__ = kind
         assert isinstance(module, Converted)
+        module._plain_class = plain_class
         mirror = Mirror(module, session, name, options, transposed=kind is TransposedLinear)
         module._mirror, module._runner = mirror, LinearRunner(mirror)
         # A tied weight's other owner, such as an embedding, needs it in full precision.
@@ -77,6 +84,11 @@ def convert(
     for name, block in model.named_modules():
         if isinstance(block, NormMLP):
             _fuse(block, prefix + name)
+        elif isinstance(block, nn.TransformerEncoder):
+            block.use_nested_tensor = False
+        elif isinstance(block, nn.TransformerEncoderLayer):
+            # In evaluation it would read its layers' weights itself, unless it has a hook.
+            block.register_forward_pre_hook(_do_nothing)
     return model
 
 
@@ -87,7 +99,13 @@ def mark_changed(model: nn.Module) -> None:
             module._mirror.mark_changed()
 
 
-def _converted_class(module: nn.Module) -> type[Converted] | None:
+def _do_nothing(*_: object) -> None:
+    pass
+
+
+def _converted_class(module: nn.Module, session: fp8d.Session) -> type[Converted] | None:
+    if isinstance(module, Converted):
+        return None if module._mirror.session is session else type(module)
     kind = type(module)
     if kind is nn.Linear:
         return Linear
@@ -107,11 +125,17 @@ def _check(
             f"fp8_all_gather needs one scale a weight, which the recipe {recipe!r} does not have; "
             'use "delayed" or "tensorwise"'
         )
+    if not chosen.keys().isdisjoint(mirror.name for mirror in mirrors_of(session)):
+        gc.collect()  # A module that was replaced lingers in a cycle with its mirror.
     taken = {mirror.name for mirror in mirrors_of(session)}
     for name, (module, _) in chosen.items():
         if name in taken:
             raise fp8d.AlreadyExistsError(
                 f'layer "{name}": another model in the session has this name; give one a prefix'
+            )
+        if isinstance(module, Converted) and module._mirror.gather:
+            raise fp8d.InvalidArgumentError(
+                f'layer "{name}" has fp8_all_gather, so it cannot move to another session'
             )
         if fp8_all_gather and is_sharded(module.weight):
             raise fp8d.InvalidArgumentError(
@@ -121,6 +145,10 @@ def _check(
 
 def _fuse(block: NormMLP, name: str) -> None:
     gate_up, down = block.gate_up, block.down
-    if block._runner is None and isinstance(gate_up, Linear) and isinstance(down, Linear):
+    if not (isinstance(gate_up, Linear) and isinstance(down, Linear)):
+        return
+    if gate_up._mirror.session is not down._mirror.session:
+        block._runner = None
+    elif block._runner is None or block._runner.mirrors != (gate_up._mirror, down._mirror):
         norms = [norm for norm in (block.norm, block.post_norm) if norm is not None]
         block._runner = BlockRunner(name, gate_up._mirror, down._mirror, norms)

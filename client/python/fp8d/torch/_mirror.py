@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import weakref
 from collections.abc import Mapping
@@ -21,6 +22,8 @@ _SAMPLE_SIDE = 16
 _MIRRORS: weakref.WeakKeyDictionary[fp8d.Session, weakref.WeakValueDictionary[str, Mirror]] = (
     weakref.WeakKeyDictionary()
 )
+# By session, each name that a mirror has given a layer, with the session's id at that time.
+_MADE: weakref.WeakKeyDictionary[fp8d.Session, dict[str, str]] = weakref.WeakKeyDictionary()
 # Their ties call `mark_updated`, since they need the marks before the global hook has run.
 TIED: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
@@ -45,6 +48,7 @@ class Mirror:
     Attributes:
         changed: The weights must go up before their next use.
         suspect: They may have been written through `.data`, which no counter shows.
+        trained: They got a gradient in this step, so they may be updated in any way at its end.
         gather: Set if FSDP2 all-gathers the weight in FP8.
     """
 
@@ -58,7 +62,7 @@ class Mirror:
     ) -> None:
         self.module, self.session, self.name = module, session, name
         self.transposed = transposed
-        self.changed, self.suspect = True, False
+        self.changed, self.suspect, self.trained = True, False, False
         self.gather: Gather | None = None
         self.recipe: str = options["recipe"]
         self._options = options
@@ -81,8 +85,8 @@ class Mirror:
 
     def __reduce__(self) -> NoReturn:
         raise fp8d.InvalidArgumentError(
-            f'layer "{self.name}" lives in a session, so its module cannot be copied or pickled; '
-            "copy the model before convert, or save its state_dict()"
+            f'layer "{self.name}" lives in a session, so its module cannot be pickled; '
+            "save its state_dict(), or a copy.deepcopy() of it"
         )
 
     def parameters(self) -> tuple[Tensor, Tensor | None]:
@@ -141,7 +145,8 @@ class Mirror:
                 self._layer.close()
                 self._layer = None
             self.changed |= delayed and self._used
-        self.changed |= self._layer is None
+        self.changed |= self._layer is None or (self.trained and weight.requires_grad)
+        self.trained = False
 
     def _delays(self, weight: Tensor) -> bool:
         return self._can_delay_weight and weight.requires_grad and self.gather is None
@@ -162,6 +167,11 @@ class Mirror:
             if self._can_delay_weight and not self._delays(weight):
                 options["weight_scaling"] = "dynamic"
             matrix = weight.t() if self.transposed else weight
+            made = _MADE.setdefault(self.session, {})
+            if made.get(self.name) == self.session.id:  # By a module that has been replaced.
+                with contextlib.suppress(fp8d.NotFoundError):
+                    self.session.layer(self.name).close()
+            made[self.name] = self.session.id
             self._layer = self.session.linear(self.name, matrix, bias, **options)
             if scale is None:
                 return None
@@ -194,7 +204,7 @@ def _version(tensor: Tensor | None) -> int:
 
 
 def _samples(weight: Tensor, bias: Tensor | None) -> list[Tensor]:
-    """A grid of the weight's elements, which any write of all of it is bound to change."""
+    """A grid of the weight's elements, which shows any write that changes most of them."""
     down, across = (max(1, side // _SAMPLE_SIDE) for side in weight.shape)
     grid = weight.detach()[::down, ::across]
     return [grid] if bias is None else [grid, bias.detach()]

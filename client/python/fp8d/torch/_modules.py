@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+import fp8d
 from fp8d.torch import _fsdp, _ops
 from fp8d.torch._mirror import Mirror
 from fp8d.torch._runner import BlockRunner, LinearRunner
@@ -23,6 +25,18 @@ class Converted(nn.Module):
 
     _mirror: Mirror
     _runner: LinearRunner
+    _plain_class: type[nn.Module]
+
+    def __init__(self, *_: object, **__: object) -> None:
+        raise fp8d.InvalidArgumentError("make a torch.nn.Linear, and call fp8d.torch.convert on it")
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        """A plain layer again, as for an average of the weights."""
+        plain = memo[id(self)] = object.__new__(self._plain_class)
+        ours = ("_mirror", "_runner", "_plain_class")
+        state = {name: value for name, value in vars(self).items() if name not in ours}
+        plain.__dict__.update(copy.deepcopy(state, memo))
+        return plain
 
     def train(self, mode: bool = True) -> Any:
         # Averaged weights are swapped in and out through `.data` around an evaluation.
@@ -97,6 +111,11 @@ class NormMLP(nn.Module):
         self.post_norm = nn.RMSNorm(width, eps, device=device, dtype=dtype) if post_norm else None
         self._runner: BlockRunner | None = None
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("norm", "gate_up", "down", "post_norm"):
+            self._runner = None  # Until `convert` fuses the new children.
+        super().__setattr__(name, value)
+
     def forward(self, x: Tensor) -> Tensor:
         if self._runner is None:
             gate, up = self.gate_up(self.norm(x)).chunk(2, dim=-1)
@@ -106,5 +125,6 @@ class NormMLP(nn.Module):
         if self.post_norm is not None:
             weights.append(self.post_norm.weight)
         # A block's intermediates and output have its input's type.
-        x = x.to(_output_type(x))
-        return _ops.call(self._runner, x, weights, x.shape[-1], x.dtype, self.training)
+        dtype = _output_type(x)
+        y = _ops.call(self._runner, x.to(dtype), weights, x.shape[-1], dtype, self.training)
+        return y if self.post_norm is None else y.to(torch.promote_types(x.dtype, dtype))

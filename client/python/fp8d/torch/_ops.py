@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
+import fp8d
 from fp8d.torch._runner import Runner
 
 
@@ -59,26 +59,24 @@ def _finish(
 class _Eager(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, runner: Runner, dtype: torch.dtype, record: bool, x: Tensor, *_: Tensor
+        ctx: Any, runner: Runner, dtype: torch.dtype, record: bool, x: Tensor, *parameters: Tensor
     ) -> Tensor:
         y, saved = _start(runner, x, dtype, record)
         ctx.runner = runner
-        ctx.save_for_backward(saved)
+        # A pass that runs again needs the same weights, and autograd checks what is saved.
+        ctx.save_for_backward(saved, *(() if record else parameters))
         return y
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
-        # With create_graph=True, a second derivative must fail rather than be taken as zero.
-        backward = _guarded_gradients if torch.is_grad_enabled() else _gradients
-        return backward(ctx, grad)
-
-
-def _gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    [saved] = ctx.saved_tensors
-    return None, None, None, *_finish(ctx.runner, saved, grad, ctx.needs_input_grad[3:])
-
-
-_guarded_gradients = once_differentiable(_gradients)
+        if torch.is_grad_enabled():
+            # A second derivative would otherwise be taken as zero.
+            raise fp8d.InvalidArgumentError(
+                f"{ctx.runner.label}: create_graph=True is not supported; leave this layer out of "
+                "convert with a filter"
+            )
+        saved, *_ = ctx.saved_tensors
+        return None, None, None, *_finish(ctx.runner, saved, grad, ctx.needs_input_grad[3:])
 
 
 @torch.library.custom_op("fp8d::forward", mutates_args=())

@@ -38,12 +38,16 @@ class Runner(abc.ABC):
             be compiled anew.
     """
 
-    def __init__(self, label: str) -> None:
-        self._label = label
+    def __init__(self, label: str, *mirrors: Mirror) -> None:
+        self.label, self.mirrors = label, mirrors
         self._passes: dict[int, _Pass] = {}
         number = next(_NUMBERS)
         self.key = torch.from_numpy(np.array([number]))
         _RUNNERS[number] = self
+
+    def __deepcopy__(self, _: object) -> None:
+        """A copy of a model is plain PyTorch."""
+        return
 
     @staticmethod
     def find(key: Tensor) -> Runner:
@@ -51,6 +55,9 @@ class Runner(abc.ABC):
 
     def run(self, x: Tensor, dtype: torch.dtype, record: bool) -> Tensor:
         """A forward pass that will have no backward."""
+        if not record:
+            for mirror in self.mirrors:
+                mirror.suspect = True
         try:
             return self._forward(self._chain(), x, dtype, record=record, keep=False)
         except fp8d.Error as error:
@@ -75,7 +82,7 @@ class Runner(abc.ABC):
         number = int(ticket)
         if number not in self._passes:
             raise fp8d.NotFoundError(
-                f"{self._label}: the server frees a forward pass at its first backward, so "
+                f"{self.label}: the server frees a forward pass at its first backward, so "
                 "retain_graph=True cannot repeat it; sum the losses, or run forward again"
             )
         try:
@@ -84,14 +91,17 @@ class Runner(abc.ABC):
             self._name_in(error)
             raise
         del self._passes[number]
+        if any(needs[1:]):
+            for mirror in self.mirrors:
+                mirror.trained = True
         return gradients
 
     def _drop(self, number: int) -> None:
         self._passes.pop(number).chain.drop_handles(str(number), defer=True)
 
     def _name_in(self, error: fp8d.Error) -> None:
-        if self._label not in str(error):
-            error.args = (f"{self._label}: {error}",)
+        if self.label not in str(error):
+            error.args = (f"{self.label}: {error}",)
 
     @abc.abstractmethod
     def _chain(self) -> Chain:
@@ -110,11 +120,10 @@ class LinearRunner(Runner):
     """Its parameters are the weight, as [N, K], and the bias if there is one."""
 
     def __init__(self, mirror: Mirror) -> None:
-        super().__init__(f'layer "{mirror.name}"')
-        self._mirror = mirror
+        super().__init__(f'layer "{mirror.name}"', mirror)
 
     def _chain(self) -> Chain:
-        return self._mirror.layer()
+        return self.mirrors[0].layer()
 
     def _forward(self, chain: fp8d.Linear, x: Tensor, dtype: torch.dtype, **options: Any) -> Tensor:
         y: Tensor = chain.forward(x, out_dtype=None if dtype is x.dtype else dtype, **options)
@@ -133,13 +142,13 @@ class BlockRunner(Runner):
     def __init__(
         self, name: str, gate_up: Mirror, down: Mirror, norms: Sequence[nn.RMSNorm]
     ) -> None:
-        super().__init__(f'block "{name}"')
-        self._mirrors, self._norms = (gate_up, down), norms
+        super().__init__(f'block "{name}"', gate_up, down)
+        self._norms = norms
         self._block: fp8d.Block | None = None
         self._built_from: list[int] = []
 
     def _chain(self) -> Chain:
-        gate_up, down = (mirror.layer() for mirror in self._mirrors)
+        gate_up, down = (mirror.layer() for mirror in self.mirrors)
         weights = [norm.weight for norm in self._norms]
         # The block keeps these objects alive, so no other can have their ids.
         sources = [id(gate_up), id(down), *map(id, weights)]
@@ -148,7 +157,7 @@ class BlockRunner(Runner):
                 fp8d.RMSNorm(norm.weight, norm.eps or 0.0, residual=residual)
                 for norm, residual in zip(self._norms, (None, fp8d.BLOCK_INPUT), strict=False)
             )
-            session = self._mirrors[0].session
+            session = self.mirrors[0].session
             self._block = session.block(first, gate_up, fp8d.SwiGLU(), down, *last)
             self._built_from = sources
         return self._block

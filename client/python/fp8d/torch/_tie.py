@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,12 +16,14 @@ from fp8d.torch._mirror import TIED, mark_updated, mirrors_of, was_skipped
 from fp8d.torch._ranks import Group, reduce_max
 
 _FORMAT_VERSION = 1
+_TIES: weakref.WeakKeyDictionary[fp8d.Session, weakref.ref[Tie]] = weakref.WeakKeyDictionary()
 
 
 def tie(session: fp8d.Session, optimizer: torch.optim.Optimizer, *, group: Group = None) -> Tie:
     """Commits the session's step after each of the optimizer's. Of several, tie the last.
 
-    Under torch.distributed every rank of `group`, by default all, must call it.
+    It replaces the session's earlier tie. Under torch.distributed every rank of `group`, by default
+    all, must call it.
     """
     return Tie(session, optimizer, group)
 
@@ -39,6 +42,9 @@ class Tie:
         )
         if self._reduces:
             self._leave_shared_session()
+        if earlier := _TIES.get(session, lambda: None)():
+            earlier.remove()
+        _TIES[session] = weakref.ref(self)
         self._optimizer = optimizer
         TIED.add(optimizer)
         self._hook = optimizer.register_step_post_hook(self._after_step)
