@@ -27,7 +27,11 @@ def large_input(device: str) -> torch.Tensor:
 
 def bare_seconds(server: Server, size: int, rounds: int) -> float:
     """Of sending `size` bytes and fetching half as many, with no work and no copy of our own."""
-    options = [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+    options = [
+        ("grpc.use_local_subchannel_pool", 1),
+        ("grpc.enable_http_proxy", 0),
+        ("grpc.max_receive_message_length", -1),
+    ]
     with contextlib.ExitStack() as stack:
         session = stack.enter_context(stack.enter_context(fp8d.connect(server.tcp)).session())
         pool = stack.enter_context(ThreadPoolExecutor(_CALLS_IN_FLIGHT))
