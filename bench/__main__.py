@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
-from bench import BIN_DIR, kernels, layers, report, shards, shim, training, transports
+from bench import BIN_DIR, kernels, layers, report, shards, shim, store, training, transports
 from bench.operations import OPERATIONS
 from bench.timing import copy_rate
 
-PARTS = ["kernels", "shards", "layers", "sweep", "transports", *training.PARTS]
+PARTS = ["kernels", "shards", "layers", "sweep", "transports", "store", *training.PARTS]
 SWEEPS = {
     "cuda": "16384x4096,256x1024,2048x4096,16384x8192,5743x4099,16384x4096:fp32",
     "cpu": "4096x4096",
@@ -81,6 +81,8 @@ def run_parts(args: argparse.Namespace, machine: dict[str, str]) -> Iterator[rep
         yield layers.sweep(args.device)
     if "transports" in args.parts:
         yield from transports.run(args.device, args.peers)
+    if "store" in args.parts:
+        yield from store.run(args.out)
     yield from training.run(args.parts, args.device, args.peers, args.out)
 
 

@@ -66,9 +66,10 @@ class Session:
 
 
 @contextlib.contextmanager
-def open_session(device: str) -> Iterator[Session]:
+def open_session(device: str, *more_flags: str) -> Iterator[Session]:
     flags = ["--listen=127.0.0.1:0", "--metrics_listen=", f"--device={device}", "--minloglevel=1"]
-    with subprocess.Popen([BIN_DIR / "fp8d", *flags], stdout=subprocess.PIPE, text=True) as server:
+    command = [str(BIN_DIR / "fp8d"), *flags, *more_flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             assert server.stdout is not None
             ready = re.search(r"listen=(\S+)", server.stdout.readline())

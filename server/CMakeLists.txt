@@ -1,14 +1,19 @@
+find_package(nlohmann_json CONFIG REQUIRED)
+find_package(OpenSSL REQUIRED)
 find_package(prometheus-cpp CONFIG REQUIRED)
+find_package(SQLite3 3.37 REQUIRED)
 add_compile_definitions(FP8D_VERSION="${PROJECT_VERSION}")
 
 add_library(fp8d_metrics STATIC metrics/metrics.cc)
 target_link_libraries(fp8d_metrics PUBLIC absl::statusor PRIVATE prometheus-cpp::pull)
 
 add_library(fp8d_session STATIC
-  session/scaling_state.cc session/scaling_transaction.cc session/snapshot.cc)
+  session/scaling_state.cc session/scaling_transaction.cc session/snapshot.cc session/store.cc
+  session/store_format.cc)
 target_link_libraries(fp8d_session PUBLIC
   absl::btree absl::check absl::cord absl::crc32c absl::flat_hash_map absl::node_hash_map
-  absl::status_macros absl::statusor absl::synchronization absl::time)
+  absl::status_macros absl::statusor absl::synchronization absl::time PRIVATE ${SQLite3_LIBRARIES})
+target_include_directories(fp8d_session SYSTEM PRIVATE ${SQLite3_INCLUDE_DIRS})
 
 add_library(fp8d_engine STATIC
   engine/buffer.cc engine/cast_plan.cc engine/chunks.cc engine/device.cc engine/engine.cc
@@ -22,16 +27,17 @@ add_library(fp8d_engine STATIC
 target_link_libraries(fp8d_engine PUBLIC fp8d_kernels fp8d_metrics fp8d_session absl::log)
 
 add_library(fp8d_rpc STATIC
-  rpc/decode.cc rpc/encode.cc rpc/handover.cc rpc/intake.cc rpc/service.cc)
-target_link_libraries(fp8d_rpc PUBLIC fp8d_engine PRIVATE fp8d_proto)
+  rpc/access.cc rpc/decode.cc rpc/encode.cc rpc/handover.cc rpc/intake.cc rpc/service.cc)
+target_link_libraries(fp8d_rpc PUBLIC fp8d_engine PRIVATE fp8d_proto OpenSSL::SSL)
 
 add_library(fp8d_server STATIC listen_address.cc server.cc)
 target_link_libraries(fp8d_server
   PUBLIC absl::statusor absl::time PRIVATE fp8d_rpc gRPC::grpc++ gRPC::grpc++_reflection)
 
-add_executable(fp8d flags.cc main.cc)
+add_executable(fp8d flags.cc json_log.cc main.cc)
 target_link_libraries(fp8d PRIVATE
-  fp8d_server absl::flags absl::flags_parse absl::log absl::log_flags absl::log_initialize)
+  fp8d_server absl::flags absl::flags_parse absl::log absl::log_flags absl::log_initialize
+  nlohmann_json::nlohmann_json)
 # Nothing names the symbols of the logging flags, which register themselves.
 target_link_options(fp8d PRIVATE LINKER:--no-as-needed)
 install(TARGETS fp8d)

@@ -54,6 +54,20 @@ ABSL_FLAG(
     "Addresses for gRPC, each HOST:PORT or unix:PATH, with commas between. Port 0 picks one.");
 ABSL_FLAG(std::string, metrics_listen, "127.0.0.1:9464",
           "HOST:PORT for Prometheus's /metrics; empty for none.");
+ABSL_FLAG(std::string, health_listen, "",
+          "HOST:PORT for gRPC health alone, without TLS, for probes.");
+ABSL_FLAG(std::string, state_dir, "",
+          "A directory where sessions are stored, to outlast a restart.");
+ABSL_FLAG(std::string, tls_cert_file, "",
+          "The server's certificate chain, in PEM. Turns TLS on for TCP addresses.");
+ABSL_FLAG(std::string, tls_key_file, "", "The certificate's private key, in PEM.");
+ABSL_FLAG(std::string, tls_client_ca_file, "",
+          "Authorities, in PEM, one of which must have signed each client's certificate.");
+ABSL_FLAG(std::string, token_file, "",
+          "Lines of NAME TOKEN. Each call must have one as its bearer token.");
+ABSL_FLAG(bool, allow_unauthenticated, false,
+          "Lets other machines connect with neither a token nor a certificate.");
+ABSL_FLAG(std::string, log_format, "text", "text or json.");
 ABSL_FLAG(std::string, device, "auto",
           "auto, cpu or cuda:N[,N...]. auto takes cuda:0 if it has FP8, and else the CPU.");
 ABSL_FLAG(uint16_t, cpu_threads, 0, "The most threads for the CPU back end; 0 for one a core.");
@@ -110,6 +124,15 @@ absl::StatusOr<CommandLine> ParseCommandLine(int argc, char** argv) {
   if (std::min(GetFlag(FLAGS_default_lease), GetFlag(FLAGS_max_lease)) <= absl::ZeroDuration()) {
     return Invalid("--default_lease and --max_lease must be above 0");
   }
+  const std::string log_format = GetFlag(FLAGS_log_format);
+  if (log_format != "text" && log_format != "json") {
+    return Invalid("--log_format is ", Quote(log_format), ", but must be text or json");
+  }
+  const AccessOptions access{.tls_cert_file = GetFlag(FLAGS_tls_cert_file),
+                             .tls_key_file = GetFlag(FLAGS_tls_key_file),
+                             .tls_client_ca_file = GetFlag(FLAGS_tls_client_ca_file),
+                             .token_file = GetFlag(FLAGS_token_file),
+                             .allow_unauthenticated = GetFlag(FLAGS_allow_unauthenticated)};
   const Limits limits{.max_message_bytes = GetFlag(FLAGS_max_message_bytes).value,
                       .max_call_tensors = GetFlag(FLAGS_max_call_tensors),
                       .max_call_operations = GetFlag(FLAGS_max_call_operations),
@@ -131,10 +154,14 @@ absl::StatusOr<CommandLine> ParseCommandLine(int argc, char** argv) {
                       .max_lease = GetFlag(FLAGS_max_lease)};
   return CommandLine{.server = {.listen = GetFlag(FLAGS_listen),
                                 .metrics_listen = GetFlag(FLAGS_metrics_listen),
+                                .health_listen = GetFlag(FLAGS_health_listen),
+                                .state_dir = GetFlag(FLAGS_state_dir),
+                                .access = access,
                                 .device = GetFlag(FLAGS_device),
                                 .cpu_threads = GetFlag(FLAGS_cpu_threads),
                                 .limits = limits},
-                     .shutdown_grace = GetFlag(FLAGS_shutdown_grace)};
+                     .shutdown_grace = GetFlag(FLAGS_shutdown_grace),
+                     .json_log = log_format == "json"};
 }
 
 }  // namespace fp8d

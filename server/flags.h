@@ -10,6 +10,7 @@ namespace fp8d {
 struct CommandLine {
   ServerOptions server;
   absl::Duration shutdown_grace;
+  bool json_log = false;
 };
 
 // Exits by itself after --help or --version, and for a flag that does not parse.

@@ -1,5 +1,6 @@
 #include "server/listen_address.h"
 
+#include <arpa/inet.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -33,6 +34,14 @@ absl::Status CheckListenAddress(std::string_view address) {
   close(probe);
   return in_use ? absl::UnavailableError(absl::StrCat("another server listens on ", Quote(address)))
                 : absl::OkStatus();
+}
+
+bool IsLocal(std::string_view address) {
+  const std::string host(address.substr(0, address.rfind(':')));
+  in_addr ipv4{};
+  return address.starts_with("unix:") || host == "localhost" || host == "[::1]" ||
+         (inet_pton(AF_INET, host.c_str(), &ipv4) == 1 &&
+          ntohl(ipv4.s_addr) >> 24 == IN_LOOPBACKNET);
 }
 
 std::string WithPort(std::string_view address, int port) {

@@ -14,6 +14,9 @@ absl::Status CheckTcpAddress(std::string_view address);
 // Checks "HOST:PORT" or "unix:PATH". gRPC would replace a Unix socket that is in use.
 absl::Status CheckListenAddress(std::string_view address);
 
+// Whether only this machine can reach the address.
+bool IsLocal(std::string_view address);
+
 // The address with its port replaced, if it has one.
 std::string WithPort(std::string_view address, int port);
 

@@ -11,6 +11,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
 #include "server/flags.h"
+#include "server/json_log.h"
 #include "server/server.h"
 
 namespace fp8d {
@@ -19,15 +20,17 @@ namespace {
 // Posted to stop the server. The BLAS starts threads before main(), so any thread may get a signal.
 sem_t stop;
 
-// Returns when the server has stopped: cleanly on a signal, or with its device's error.
+// Returns when the server has stopped: cleanly on a signal, or with the error of its device or
+// disk.
 absl::Status Serve(int argc, char** argv) {
   absl::SetStderrThreshold(absl::LogSeverity::kInfo);
   ABSL_ASSIGN_OR_RETURN(CommandLine command_line, ParseCommandLine(argc, argv));
   absl::InitializeLog();
+  if (command_line.json_log) LogAsJson();
 
   sem_init(&stop, 0, 0);
   for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { sem_post(&stop); });
-  std::signal(SIGPIPE, SIG_IGN);
+  for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
   // Calls free and take again blocks of a few MiB. By default, malloc would hand those back to the
   // kernel and fault them in anew each time.
   mallopt(M_MMAP_THRESHOLD, 16 << 20);  // NOLINT(concurrency-mt-unsafe)
@@ -47,6 +50,7 @@ absl::Status Serve(int argc, char** argv) {
   // Scripts read this line to learn the ports.
   std::cout << "fp8d ready: listen=" << absl::StrJoin(server->addresses(), ",")
             << " metrics=" << server->metrics_address() << " device=" << server->DescribeDevices()
+            << (server->health_address().empty() ? "" : " health=") << server->health_address()
             << '\n'
             << std::flush;
 

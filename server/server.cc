@@ -38,17 +38,31 @@ class RunningServer final : public Server {
     }
     for (const std::string& address : options_.listen) {
       ABSL_RETURN_IF_ERROR(In(CheckListenAddress(address), "--listen"));
+      if (!IsLocal(address) && !options_.access.authenticates() &&
+          !options_.access.allow_unauthenticated) {
+        return Invalid("--listen: anyone who reaches ", Quote(address),
+                       " could use every session; set ",
+                       "--token_file or --tls_client_ca_file, or else --allow_unauthenticated");
+      }
     }
     if (!options_.metrics_listen.empty()) {
       ABSL_RETURN_IF_ERROR(In(CheckTcpAddress(options_.metrics_listen), "--metrics_listen"));
     }
+    if (!options_.health_listen.empty()) {
+      ABSL_RETURN_IF_ERROR(In(CheckTcpAddress(options_.health_listen), "--health_listen"));
+    }
+    ABSL_ASSIGN_OR_RETURN(access_, rpc::Access::Create(options_.access));
     ABSL_RETURN_IF_ERROR(StartEngine());
+    if (!options_.state_dir.empty()) {
+      ABSL_RETURN_IF_ERROR(In(engine_->sessions().Restore(options_.state_dir), "--state_dir"));
+    }
     if (!options_.metrics_listen.empty()) {
       ABSL_ASSIGN_OR_RETURN(metrics_address_, metrics_->Serve(options_.metrics_listen, [this] {
         return engine_->gauges();
       }));
     }
-    return StartGrpc();
+    ABSL_RETURN_IF_ERROR(StartGrpc());
+    return options_.health_listen.empty() ? absl::OkStatus() : StartHealth();
   }
 
   void Shutdown(absl::Duration grace) override { Stop(grace); }
@@ -61,6 +75,7 @@ class RunningServer final : public Server {
 
   const std::vector<std::string>& addresses() const override { return addresses_; }
   const std::string& metrics_address() const override { return metrics_address_; }
+  const std::string& health_address() const override { return health_address_; }
 
   std::string DescribeDevices() const override {
     return absl::StrJoin(engine_->gauges().devices, ", ", [](std::string* out, const auto& device) {
@@ -81,7 +96,7 @@ class RunningServer final : public Server {
     metrics_ = std::make_unique<Metrics>(FP8D_VERSION, names);
     engine_ = std::make_unique<Engine>(std::move(devices), options_.limits, *metrics_,
                                        [this](const absl::Status& failure) {
-                                         grpc_->GetHealthCheckService()->Shutdown();
+                                         FailHealth();
                                          if (options_.on_device_failure)
                                            options_.on_device_failure(failure);
                                        });
@@ -91,7 +106,7 @@ class RunningServer final : public Server {
   absl::Status StartGrpc() {
     grpc::EnableDefaultHealthCheckService(true);
     grpc::reflection::InitProtoReflectionServerBuilderPlugin();
-    service_ = rpc::NewService(*engine_, *metrics_);
+    service_ = rpc::NewService(*engine_, *metrics_, *access_);
     grpc::ServerBuilder builder;
     builder.RegisterService(service_.get());
     builder.SetMaxReceiveMessageSize(static_cast<int>(options_.limits.max_message_bytes));
@@ -114,7 +129,10 @@ class RunningServer final : public Server {
     }
     std::vector<int> ports(addresses_.size());
     for (size_t i = 0; i < ports.size(); ++i) {
-      builder.AddListeningPort(addresses_[i], grpc::InsecureServerCredentials(), &ports[i]);
+      const bool plain = addresses_[i].starts_with("unix:");
+      builder.AddListeningPort(addresses_[i],
+                               plain ? grpc::InsecureServerCredentials() : access_->credentials(),
+                               &ports[i]);
     }
     grpc_ = builder.BuildAndStart();
     if (grpc_ == nullptr) {
@@ -127,12 +145,37 @@ class RunningServer final : public Server {
     return absl::OkStatus();
   }
 
+  // Kubernetes's gRPC probes have no TLS.
+  absl::Status StartHealth() {
+    grpc::ServerBuilder builder;
+    builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+    int port = 0;
+    builder.AddListeningPort(options_.health_listen, grpc::InsecureServerCredentials(), &port);
+    std::unique_ptr<grpc::Server> started = builder.BuildAndStart();
+    if (started == nullptr) {
+      return absl::UnavailableError(absl::StrCat("cannot listen on ", options_.health_listen,
+                                                 "; set another with --health_listen"));
+    }
+    health_address_ = WithPort(options_.health_listen, port);
+    started->GetHealthCheckService()->SetServingStatus(kServiceName, true);
+    const absl::MutexLock lock(health_mutex_);
+    health_ = std::move(started);
+    return absl::OkStatus();
+  }
+
+  void FailHealth() {
+    grpc_->GetHealthCheckService()->Shutdown();
+    const absl::MutexLock lock(health_mutex_);
+    if (health_ != nullptr) health_->GetHealthCheckService()->Shutdown();
+  }
+
   void Stop(absl::Duration grace) {
     std::call_once(stopped_, [&] {
       if (grpc_ != nullptr) {
-        grpc_->GetHealthCheckService()->Shutdown();
+        FailHealth();
         grpc_->Shutdown(absl::ToChronoTime(absl::Now() + grace));
       }
+      if (health_ != nullptr) health_->Shutdown(absl::ToChronoTime(absl::Now()));
       handovers_.clear();
       if (metrics_ != nullptr) metrics_->StopServing();
     });
@@ -140,14 +183,18 @@ class RunningServer final : public Server {
 
   // Each of these uses the ones above it.
   ServerOptions options_;
+  std::unique_ptr<rpc::Access> access_;
   std::unique_ptr<Metrics> metrics_;
   std::unique_ptr<Engine> engine_;
   std::shared_ptr<grpc::Service> service_;
   std::vector<std::unique_ptr<rpc::Handover>> handovers_;
   std::unique_ptr<grpc::Server> grpc_;
+  absl::Mutex health_mutex_;
+  std::unique_ptr<grpc::Server> health_;
 
   std::vector<std::string> addresses_;
   std::string metrics_address_;
+  std::string health_address_;
   std::once_flag stopped_;
 };
 

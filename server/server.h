@@ -9,6 +9,7 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "server/access_options.h"
 #include "server/limits.h"
 
 namespace grpc {
@@ -22,12 +23,18 @@ struct ServerOptions {
   std::vector<std::string> listen;
   // "HOST:PORT" for /metrics; empty for none.
   std::string metrics_listen;
+  // "HOST:PORT" for the health service alone, without TLS; empty for none.
+  std::string health_listen;
+  // Where sessions are stored; empty to keep them in memory only.
+  std::string state_dir;
+  AccessOptions access;
   // "auto", "cpu" or "cuda:N[,N...]".
   std::string device = "auto";
   // 0 uses every core that the process may run on.
   int cpu_threads = 0;
   Limits limits;
-  // Called once, on a worker thread, after a device has failed for good and health has gone down.
+  // Called once, on a worker thread, after a device or the disk has failed for good and health has
+  // gone down.
   std::function<void(const absl::Status&)> on_device_failure;
 };
 
@@ -49,6 +56,7 @@ class Server {
   // The addresses in `listen`, with the ports that were picked.
   virtual const std::vector<std::string>& addresses() const = 0;
   virtual const std::string& metrics_address() const = 0;
+  virtual const std::string& health_address() const = 0;
   // As in "cuda:0 (NVIDIA H100 80GB HBM3)".
   virtual std::string DescribeDevices() const = 0;
 };

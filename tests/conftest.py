@@ -32,7 +32,7 @@ class Server:
     Unless `listen` is given, it is also at `unix_address`.
     """
 
-    def __init__(self, device, bin_dir=BIN_DIR, env=None, **flags):
+    def __init__(self, device, bin_dir=BIN_DIR, env=None, credentials=None, **flags):
         with contextlib.ExitStack() as stack:
             # pytest's own directories are too deep for a socket's name.
             self.socket_path = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "fp8d"
@@ -51,7 +51,8 @@ class Server:
             options = [("grpc.max_receive_message_length", -1), ("grpc.enable_http_proxy", 0)]
             self.channel = stack.enter_context(grpc.insecure_channel(self.address, options))
             self.stub = service_pb2_grpc.Fp8ServiceStub(self.channel)
-            self.client = stack.enter_context(fp8d.connect(self.address, timeout=120))
+            client = fp8d.connect(self.address, timeout=120, **credentials or {})
+            self.client = stack.enter_context(client)
             self.stop = stack.pop_all().close
 
     def connect(self, **options):
@@ -84,7 +85,7 @@ class Server:
     def _await_ready(self):
         readable, _, _ = select.select([self.process.stdout], [], [], START_SECONDS)
         line = self.process.stdout.readline() if readable else ""
-        ready = READY.match(line)
+        self.ready_line, ready = line, READY.match(line)
         assert ready, f"fp8d did not start; it printed {line!r} and logged:\n{self.log()}"
         return ready.groups()
 

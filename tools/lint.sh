@@ -23,6 +23,7 @@ check() {
 
 check clang-format clang-format --dry-run --Werror "${cpp[@]}"
 check "buf lint" buf lint proto
+check "buf breaking" buf breaking proto --against proto/baseline.binpb
 check "buf format" buf format --diff --exit-code proto
 check shellcheck shellcheck -x "${scripts[@]}"
 check "ruff check" ruff check -q .

@@ -1,5 +1,6 @@
 #include "client/cli/endpoint.h"
 
+#include <fstream>
 #include <utility>
 
 #include "absl/status/status_macros.h"
@@ -10,7 +11,12 @@ Endpoint::Endpoint(std::unique_ptr<Server> embedded, client::Client client)
     : embedded_(std::move(embedded)), client_(std::move(client)) {}
 
 absl::StatusOr<Endpoint> Endpoint::Open(const GlobalOptions& options) {
-  const client::ClientOptions client_options = {.transport = options.transport};
+  client::ClientOptions client_options = {.transport = options.transport};
+  const auto& [ca, cert, key] = options.tls_files;
+  if (options.tls || !(ca + cert + key).empty()) client_options.tls = options.tls_files;
+  if (!options.token_file.empty() && !(std::ifstream(options.token_file) >> client_options.token)) {
+    return absl::InvalidArgumentError("--token-file is empty or cannot be read");
+  }
   if (options.server) {
     ABSL_ASSIGN_OR_RETURN(client::Client client,
                           client::Client::Connect(*options.server, client_options));

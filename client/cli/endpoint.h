@@ -17,6 +17,9 @@ struct GlobalOptions {
   // For that server.
   std::string device = "auto";
   client::Transport transport = client::Transport::kAuto;
+  bool tls = false;
+  client::TlsOptions tls_files;
+  std::string token_file;
   bool json = false;
 };
 

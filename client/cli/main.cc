@@ -55,6 +55,15 @@ void AddGlobalOptions(CLI::App& app, GlobalOptions& global) {
   AddEnum(app, "--transport", "How tensors reach --server; default: auto", client::kTransports,
           global.transport)
       ->needs(server);
+  app.add_flag("--tls", global.tls, "Use TLS; each of the next three implies it")->needs(server);
+  const auto add_file = [&](const char* name, std::string& path, const char* help) {
+    app.add_option(name, path, help)->type_name("FILE")->needs(server)->check(RefuseEmpty);
+  };
+  add_file("--tls-ca-file", global.tls_files.ca_file,
+           "The authorities that sign the server's certificate");
+  add_file("--tls-cert-file", global.tls_files.cert_file, "This client's certificate");
+  add_file("--tls-key-file", global.tls_files.key_file, "That certificate's key");
+  add_file("--token-file", global.token_file, "A file that holds a bearer token");
   app.add_flag("--json", global.json, "Print JSON instead of tables");
   app.set_version_flag("--version", "fp8ctl " FP8D_VERSION);
 }
@@ -125,7 +134,7 @@ int Main(int argc, char** argv) {
                "fp8ctl");
   // Subcommands inherit both, so that the global options can follow them.
   app.fallthrough();
-  app.footer("--server, --device, --transport and --json go before or after the subcommand.");
+  app.footer("These options go before or after the subcommand.");
   app.require_subcommand(0, 1);
 
   GlobalOptions global;

@@ -1,7 +1,11 @@
 #include "client/cpp/channel.h"
 
 #include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
+
+#include <fstream>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
 
 namespace fp8d::client::internal {
 
@@ -15,9 +19,29 @@ grpc::ChannelArguments ChannelSettings() {
   return arguments;
 }
 
-std::shared_ptr<grpc::Channel> OpenChannel(const std::string& address,
-                                           const grpc::ChannelArguments& arguments) {
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsOf(
+    const std::optional<TlsOptions>& tls) {
+  if (!tls) return grpc::InsecureChannelCredentials();
+  if (tls->cert_file.empty() != tls->key_file.empty()) {
+    return absl::InvalidArgumentError("mutual TLS needs both a certificate and its key");
+  }
+  grpc::SslCredentialsOptions pem;
+  for (const auto& [path, text] : {std::pair(&tls->ca_file, &pem.pem_root_certs),
+                                   {&tls->cert_file, &pem.pem_cert_chain},
+                                   {&tls->key_file, &pem.pem_private_key}}) {
+    if (path->empty()) continue;
+    if (std::ifstream file(*path); !std::getline(file, *text, '\0')) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the TLS file ", *path, " is empty or cannot be read"));
+    }
+  }
+  return grpc::SslCredentials(pem);
+}
+
+std::shared_ptr<grpc::Channel> OpenChannel(
+    const std::string& address, const grpc::ChannelArguments& arguments,
+    const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
+  return grpc::CreateCustomChannel(address, credentials, arguments);
 }
 
 }  // namespace fp8d::client::internal

@@ -2,19 +2,29 @@
 #define FP8D_CLIENT_CPP_CHANNEL_H_
 
 #include <grpcpp/channel.h>
+#include <grpcpp/security/credentials.h>
 #include <grpcpp/support/channel_arguments.h>
 
 #include <memory>
+#include <optional>
 #include <string>
+
+#include "absl/status/statusor.h"
+#include "fp8d/client.h"
 
 namespace fp8d::client::internal {
 
 // The settings of each of a client's channels. They give it a connection of its own.
 grpc::ChannelArguments ChannelSettings();
 
+absl::StatusOr<std::shared_ptr<grpc::ChannelCredentials>> CredentialsOf(
+    const std::optional<TlsOptions>& tls);
+
 // Connects at the first call.
 std::shared_ptr<grpc::Channel> OpenChannel(
-    const std::string& address, const grpc::ChannelArguments& arguments = ChannelSettings());
+    const std::string& address, const grpc::ChannelArguments& arguments = ChannelSettings(),
+    const std::shared_ptr<grpc::ChannelCredentials>& credentials =
+        grpc::InsecureChannelCredentials());
 
 }  // namespace fp8d::client::internal
 

@@ -20,8 +20,10 @@ Client::Client(std::shared_ptr<internal::Connection> connection)
 
 absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOptions& options) {
   const std::string target(address);
-  return Open(
-      std::make_shared<internal::Connection>(internal::OpenChannel(target), target, options));
+  ABSL_ASSIGN_OR_RETURN(const auto credentials, internal::CredentialsOf(options.tls));
+  return Open(std::make_shared<internal::Connection>(
+      internal::OpenChannel(target, internal::ChannelSettings(), credentials), target, options,
+      credentials));
 }
 
 absl::StatusOr<Client> Client::FromChannel(const std::shared_ptr<grpc::Channel>& channel,

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <utility>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "absl/time/clock.h"
@@ -39,9 +40,11 @@ bool IsSessionExpired(const absl::Status& status) {
 namespace internal {
 
 Connection::Connection(const std::shared_ptr<grpc::Channel>& channel, std::string address,
-                       const ClientOptions& options)
+                       const ClientOptions& options,
+                       std::shared_ptr<grpc::ChannelCredentials> credentials)
     : options_(options),
       address_(std::move(address)),
+      credentials_(std::move(credentials)),
       handover_path_(HandoverPathOf(address_)),
       stub_(std::make_shared<Stub>(channel)),
       lanes_(address_.empty() ? 0 : std::clamp(options.connections, 1, kMostLanes) - 1) {}
@@ -57,6 +60,9 @@ absl::Status Connection::Handshake() {
     return absl::FailedPreconditionError(absl::StrCat("the transport ", Name(options_.transport),
                                                       " cannot be used: ", kNeedsUnixAddress));
   }
+  if (!std::ranges::all_of(options_.token, absl::ascii_isgraph)) {
+    return absl::InvalidArgumentError("the token must be printable ASCII, with no spaces");
+  }
   const ScopedDeadline deadline(options_.connect_timeout);
   const auto response = std::make_shared<v1::GetServerInfoResponse>();
   const auto ask = [stub = stub_, wait = options_.wait_for_server,
@@ -64,7 +70,9 @@ absl::Status Connection::Handshake() {
     context.set_wait_for_ready(wait);
     return stub->GetServerInfo(&context, {}, response.get());
   };
-  ABSL_RETURN_IF_ERROR(Attempt(ask)).SetPrepend()
+  absl::Status answered = Attempt(Authorized(ask));
+  if (absl::IsUnauthenticated(answered)) return answered;
+  ABSL_RETURN_IF_ERROR(answered).SetPrepend()
       << "no fp8d server answers" << (address_.empty() ? "" : " at ") << address_ << ": ";
   info_ = FromProto(*response);
   return absl::OkStatus();
@@ -129,11 +137,22 @@ const std::shared_ptr<Stub>& Connection::StubOf(size_t lane) {
   lane %= lanes_.size() + 1;
   if (lane == 0) return stub_;
   Lane& extra = lanes_[lane - 1];
-  std::call_once(extra.opened, [&] { extra.stub = std::make_shared<Stub>(OpenChannel(address_)); });
+  std::call_once(extra.opened, [&] {
+    extra.stub = std::make_shared<Stub>(OpenChannel(address_, ChannelSettings(), credentials_));
+  });
   return extra.stub;
 }
 
-absl::Status Connection::Invoke(const RoundTrip& send) const {
+RoundTrip Connection::Authorized(const RoundTrip& send) const {
+  if (options_.token.empty()) return send;
+  return [send, header = "Bearer " + options_.token](grpc::ClientContext& context) {
+    context.AddMetadata("authorization", header);
+    return send(context);
+  };
+}
+
+absl::Status Connection::Invoke(const RoundTrip& plain) const {
+  const RoundTrip send = Authorized(plain);
   absl::Status status = Attempt(send);
   if (status.ok()) return status;
   const absl::Time give_up = absl::Now() + options_.busy_timeout;

@@ -2,6 +2,7 @@
 #define FP8D_CLIENT_CPP_CONNECTION_H_
 
 #include <grpcpp/client_context.h>
+#include <grpcpp/security/credentials.h>
 
 #include <cstddef>
 #include <cstdint>
@@ -34,7 +35,8 @@ class Connection {
  public:
   // `address` is empty for the caller's own channel, which is then the only one.
   Connection(const std::shared_ptr<grpc::Channel>& channel, std::string address,
-             const ClientOptions& options);
+             const ClientOptions& options,
+             std::shared_ptr<grpc::ChannelCredentials> credentials = nullptr);
 
   // Checks the options, waits for the server's answer and learns its limits.
   absl::Status Handshake();
@@ -120,10 +122,13 @@ class Connection {
   }
 
   const std::shared_ptr<Stub>& StubOf(size_t lane);
-  absl::Status Invoke(const RoundTrip& send) const;
+  // Adds the token, if there is one.
+  RoundTrip Authorized(const RoundTrip& send) const;
+  absl::Status Invoke(const RoundTrip& plain) const;
 
   const ClientOptions options_;
   const std::string address_;
+  const std::shared_ptr<grpc::ChannelCredentials> credentials_;
   const std::string handover_path_;
   const std::shared_ptr<Stub> stub_;
   // The connections after the first.

@@ -32,7 +32,7 @@ class Device {
   size_t large_lane_count() const { return streams_.size() - 2; }
   Lane large_lane(size_t index) const { return {resources(), *streams_[index + 2]}; }
   Lane small_lane() const { return {resources(), *streams_[0]}; }
-  Lane buffer_lane() const { return {resources(), *streams_[1]}; }
+  Lane waiting_lane() const { return {resources(), *streams_[1]}; }
 
   void Trim(absl::Duration idle) const;
   DeviceStatus status() const;

@@ -57,7 +57,8 @@ void Engine::Submit(Call call, Done done) {
 }
 
 absl::Status Engine::CheckTurn(const Call& call) const {
-  if (failed_) return absl::UnavailableError("a device has failed, and the server is stopping");
+  if (failed_)
+    return absl::UnavailableError("a device or the disk has failed, and the server is stopping");
   return call.check_turn ? call.check_turn() : absl::OkStatus();
 }
 
@@ -78,9 +79,9 @@ void Engine::Run(std::span<Task> tasks, size_t device, size_t lane) {
   if (Task& first = *wanted.front(); first.call.chunk) {
     first.outcome = CopyChunk(*first.call.chunk, first.session.get(), own.resources(), limits_);
   } else {
-    const Lane where = first.call_class == CallClass::kSmall    ? own.small_lane()
-                       : first.call_class == CallClass::kBuffer ? own.buffer_lane()
-                                                                : own.large_lane(lane);
+    const Lane where = first.call_class == CallClass::kSmall     ? own.small_lane()
+                       : first.call_class == CallClass::kWaiting ? own.waiting_lane()
+                                                                 : own.large_lane(lane);
     auto outcomes = Execute(calls, where, limits_);
     for (size_t i = 0; i < wanted.size(); ++i) wanted[i]->outcome = std::move(outcomes[i]);
   }
@@ -119,6 +120,7 @@ Gauges Engine::gauges() const {
 void Engine::Housekeep() {
   while (!stopping_.WaitForNotificationWithTimeout(kHousekeepingPeriod)) {
     metrics_.CountExpiredSessions(sessions_.Sweep());
+    sessions_.Compact();
     for (const auto& device : devices_) device->Trim(kIdleMemoryLife);
   }
 }

@@ -12,15 +12,11 @@
 namespace fp8d {
 namespace {
 
-bool EndsStep(const Call& call) {
-  return !call.operations.empty() && std::holds_alternative<op::Step>(call.operations.back());
-}
-
 std::optional<SessionEdits> BeginEdits(const SessionCall& input, const Limits& limits) {
   if (input.session == nullptr) return std::nullopt;
   const Call& call = input.call;
   return std::optional<SessionEdits>(std::in_place, *input.session, limits, call.step,
-                                     EndsStep(call) ? std::optional(call.digest) : std::nullopt);
+                                     call.ends_step() ? std::optional(call.digest) : std::nullopt);
 }
 
 void CopyAll(const std::vector<Staging::Copy>& copies, Stream& stream) {
@@ -40,7 +36,7 @@ class Execution {
   absl::Status Prepare() {
     if (edits_) {
       // Before the operations, which could otherwise fail for what the step's commit has changed.
-      ABSL_RETURN_IF_ERROR(EndsStep(call_) ? edits_->scaling.CheckStep() : absl::OkStatus());
+      ABSL_RETURN_IF_ERROR(call_.ends_step() ? edits_->scaling.CheckStep() : absl::OkStatus());
       ABSL_RETURN_IF_ERROR(edits_->scaling.is_retry() ? CheckRepeatable(call_) : absl::OkStatus());
     }
     const size_t count = call_.operations.size();
@@ -85,7 +81,8 @@ class Execution {
     workspace_.Download(stream);
   }
 
-  absl::StatusOr<Outcome> Commit() {
+  // Collects the results, and stores what the call will change.
+  absl::StatusOr<Outcome> Collect() {
     Outcome outcome{.bytes_in = workspace_.input_bytes(),
                     .bytes_out = workspace_.output_bytes(),
                     .shared_bytes = planner_.shared_bytes()};
@@ -96,13 +93,29 @@ class Execution {
     }
     outcome.counts = planner_.counts();
     if (!edits_) return outcome;
+    ABSL_ASSIGN_OR_RETURN(change_, edits_->scaling.Finish());
+    if (session_->store != nullptr && !change_.empty()) {
+      ABSL_ASSIGN_OR_RETURN(position_, session_->store->Append(session_->id, change_));
+    }
+    return outcome;
+  }
+
+  // The store that must be synced before the call is acknowledged, if any.
+  Store* StoreToSync() const {
+    return session_ != nullptr && call_.ends_step() ? session_->store : nullptr;
+  }
+
+  void Commit() {
+    if (!edits_ || edits_->scaling.is_retry()) return;
     const absl::MutexLock lock(session_->mutex);
-    ABSL_RETURN_IF_ERROR(edits_->scaling.Commit());
-    if (edits_->scaling.is_retry()) return outcome;
+    session_->scaling.Apply(change_);
+    if (position_) {
+      session_->position = *position_;
+      session_->journal_bytes += StoredBytes(change_);
+    }
     edits_->layers.Commit();
     edits_->handles.Commit();
     edits_->buffers.Commit();
-    return outcome;
   }
 
  private:
@@ -124,6 +137,8 @@ class Execution {
   Workspace workspace_;
   Planner planner_;
   std::vector<PlannedOperation> operations_;
+  ScalingChange change_;
+  std::optional<int64_t> position_;
 };
 
 }  // namespace
@@ -161,16 +176,25 @@ std::vector<absl::StatusOr<Outcome>> Execute(std::span<const SessionCall> calls,
   const absl::Duration wait_start = MonotonicNow();
   absl::StatusOr<Timeline> timeline = stream.Finish();
   const double wait_seconds = SecondsSince(wait_start);
+  Store* store = nullptr;
   for (const auto& [i, execution] : valid) {
-    outcomes[i] = timeline.ok() ? execution->Commit() : timeline.status();
+    outcomes[i] = timeline.ok() ? execution->Collect() : timeline.status();
+    if (outcomes[i].ok() && store == nullptr) store = execution->StoreToSync();
   }
   if (!timeline.ok()) return outcomes;
+  const absl::Duration sync_start = MonotonicNow();
+  const absl::Status synced = store != nullptr ? store->Sync() : absl::OkStatus();
+  const double sync_seconds = SecondsSince(sync_start);
+  for (const auto& [i, execution] : valid) {
+    if (!synced.ok()) outcomes[i] = synced;
+    if (outcomes[i].ok()) execution->Commit();
+  }
 
   const std::vector<double>& marks = timeline->marks;
   for (KernelTime& kernel : timeline->kernels) kernel.start -= marks[1];
   // The CPU back end works while it is being launched, so there is nothing left to wait for.
   const double device_seconds = lane.backend.is_host() ? marks[3] - marks[0] : wait_seconds;
-  const double host_seconds = SecondsSince(start) - gather_seconds - device_seconds;
+  const double host_seconds = SecondsSince(start) - gather_seconds - device_seconds - sync_seconds;
   for (absl::StatusOr<Outcome>& outcome : outcomes) {
     if (!outcome.ok()) continue;
     outcome->stages = {.copy_in = gather_seconds + marks[1] - marks[0],

@@ -330,6 +330,10 @@ struct Call {
   uint64_t bytes = 0;
   // Optional. An error from it, when the call's turn comes, ends the call.
   std::function<absl::Status()> check_turn;
+
+  bool ends_step() const {
+    return !operations.empty() && std::holds_alternative<op::Step>(operations.back());
+  }
 };
 
 struct Outcome {

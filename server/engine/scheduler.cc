@@ -47,12 +47,12 @@ bool IsOrdered(const Task& task) {
 
 }  // namespace
 
-CallClass Classify(const Call& call) {
+CallClass Classify(const Call& call, const Session* session) {
   if (call.chunk) return CallClass::kChunk;
   if (call.operations.size() == 1 &&
       (std::holds_alternative<op::CreateBuffer>(call.operations[0]) ||
        std::holds_alternative<op::DeleteBuffer>(call.operations[0]))) {
-    return CallClass::kBuffer;
+    return CallClass::kWaiting;
   }
   const auto weight = absl::Overload{
       [](const op::Quantize& op) { return Weight(op.items, &QuantizeItem::input); },
@@ -63,7 +63,9 @@ CallClass Classify(const Call& call) {
       [](const auto&) { return std::numeric_limits<double>::infinity(); }};
   double total = 0;
   for (const Operation& operation : call.operations) total += std::visit(weight, operation);
-  return total <= kSmallElements + kTensorElements ? CallClass::kSmall : CallClass::kLarge;
+  if (total > kSmallElements + kTensorElements) return CallClass::kLarge;
+  const bool syncs = session != nullptr && session->store != nullptr && call.ends_step();
+  return syncs ? CallClass::kWaiting : CallClass::kSmall;
 }
 
 void Scheduler::Turns::Push(Task task) {
@@ -90,7 +92,7 @@ Scheduler::Scheduler(size_t large_lanes, uint64_t max_bytes, Runner runner)
   const absl::MutexLock lock(mutex_);
   for (const auto& [call_class, lanes] : {std::pair(CallClass::kLarge, large_lanes),
                                           {CallClass::kSmall, 1},
-                                          {CallClass::kBuffer, 1},
+                                          {CallClass::kWaiting, 1},
                                           {CallClass::kChunk, kChunkLanes}}) {
     for (size_t lane = 0; lane < lanes; ++lane) {
       ClassOf(call_class).idle_lanes.push_back(lane);
@@ -164,7 +166,8 @@ void Scheduler::RunNext(CallClass call_class) {
   Class& own = ClassOf(call_class);
   const size_t lane = own.idle_lanes.back();
   own.idle_lanes.pop_back();
-  const size_t most = call_class == CallClass::kSmall ? kMaxBatch : 1;
+  const bool together = call_class == CallClass::kSmall || call_class == CallClass::kWaiting;
+  const size_t most = together ? kMaxBatch : 1;
   std::vector<Task> tasks;
   while (tasks.size() < most && !own.ready.empty()) tasks.push_back(own.ready.Pop());
   mutex_.unlock();

@@ -21,10 +21,12 @@
 
 namespace fp8d {
 
-// Each class of calls has lanes of its own, so that none waits for another's work.
-enum class CallClass : uint8_t { kLarge, kSmall, kBuffer, kChunk };
+// Each class of calls has lanes of its own, so that none waits for another's work. kWaiting is for
+// small calls that wait for the system: those that make or free a buffer, or sync the store.
+enum class CallClass : uint8_t { kLarge, kSmall, kWaiting, kChunk };
 
-CallClass Classify(const Call& call);
+// `session` may be null.
+CallClass Classify(const Call& call, const Session* session);
 
 // A call between its submission and its end.
 struct Task {
@@ -33,7 +35,7 @@ struct Task {
   Call call;
   Done done;
   std::shared_ptr<Session> session;
-  CallClass call_class = Classify(call);
+  CallClass call_class = Classify(call, session.get());
   absl::Duration since = MonotonicNow();
   // Set by the scheduler's runner.
   absl::StatusOr<Outcome> outcome = absl::InternalError("the call was not run");
@@ -43,10 +45,10 @@ struct Task {
 // their order (chunks aside), and small calls that wait together run together. Thread-safe.
 class Scheduler {
  public:
-  // Sets the outcome of tasks of one class. Only small calls come more than one at a time.
+  // Sets the outcome of tasks of one class. Large calls and chunks come one at a time.
   using Runner = std::function<void(std::span<Task> tasks, size_t lane)>;
 
-  // Small calls have one lane, and so have those that make and free buffers.
+  // Small calls have one lane, and so have the waiting ones.
   // `max_bytes` bounds the requests that wait or run.
   Scheduler(size_t large_lanes, uint64_t max_bytes, Runner runner);
   // Runs what is queued.

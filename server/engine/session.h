@@ -14,6 +14,7 @@
 #include "server/engine/layers/layer.h"
 #include "server/engine/region.h"
 #include "server/session/scaling_state.h"
+#include "server/session/store.h"
 
 namespace fp8d {
 
@@ -72,11 +73,14 @@ class Edits {
 // What a client keeps on the server. Its calls run one at a time and are its only writers: they
 // read without the mutex and commit under it. All other readers hold the mutex.
 struct Session {
-  Session(std::string session_id, std::string session_label, size_t device_index,
-          const Snapshot& snapshot)
-      : id(std::move(session_id)),
-        label(std::move(session_label)),
+  // `session_store` is null if sessions are not stored.
+  Session(const SessionHead& head, size_t device_index, const Snapshot& snapshot,
+          Store* session_store)
+      : id(head.id),
+        owner(head.owner),
+        label(head.label),
         device(device_index),
+        store(session_store),
         scaling(snapshot) {}
 
   // For readers other than the session's calls.
@@ -88,12 +92,17 @@ struct Session {
   }
 
   const std::string id;
+  const std::string owner;
   const std::string label;
   const size_t device;
+  Store* const store;
   const Account account = std::make_shared<Account::element_type>(0);
 
   absl::Mutex mutex;
   ScalingState scaling;
+  // As in StoredSession.
+  int64_t position = 0;
+  uint64_t journal_bytes = 0;
   Named<const Layer> layers;
   Named<const Handle> handles;
   Named<Buffer> buffers;

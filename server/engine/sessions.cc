@@ -9,6 +9,11 @@
 #include "server/session/random_id.h"
 
 namespace fp8d {
+namespace {
+
+constexpr uint64_t kLeastJournalBytes = 64 << 10;
+
+}  // namespace
 
 Sessions::Sessions(const Limits& limits, std::vector<std::string> devices)
     : limits_(limits), devices_(std::move(devices)), table_(limits.max_sessions) {}
@@ -26,8 +31,24 @@ absl::StatusOr<size_t> Sessions::ChooseDevice(std::string_view name) {
   return std::ranges::min_element(load) - load.begin();
 }
 
-absl::StatusOr<SessionSummary> Sessions::Open(const Snapshot& state, double lease_seconds,
-                                              const std::string& label, std::string_view device) {
+absl::Status Sessions::Restore(const std::string& directory) {
+  std::vector<StoredSession> stored;
+  ABSL_ASSIGN_OR_RETURN(owned_store_, Store::Open(directory, limits_, stored));
+  store_ = owned_store_.get();
+  for (const auto& [head, state, position, journal_bytes] : stored) {
+    absl::StatusOr<size_t> device = ChooseDevice(head.device);
+    if (!device.ok()) device = ChooseDevice("");
+    const auto session = std::make_shared<Session>(head, *device, state, store_);
+    session->position = position;
+    session->journal_bytes = journal_bytes;
+    ABSL_RETURN_IF_ERROR(table_.Add(head.id, session, head.lease).status());
+  }
+  LOG(INFO) << "restored " << stored.size() << " sessions from " << Quote(directory);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<SessionSummary> Sessions::Open(const Snapshot& state, const Request& request) {
+  const auto& [lease_seconds, label, device, owner] = request;
   ABSL_RETURN_IF_ERROR(Validate(state, limits_));
   ABSL_RETURN_IF_ERROR(
       CheckLimit("bytes in the label", label.size(), limits_.max_name_bytes, "max_name_bytes"));
@@ -43,10 +64,54 @@ absl::StatusOr<SessionSummary> Sessions::Open(const Snapshot& state, double leas
                      absl::FormatDuration(limits_.max_lease), " (--max_lease)"));
   }
   ABSL_ASSIGN_OR_RETURN(const size_t index, ChooseDevice(device));
-  const std::string id = RandomId();
-  ABSL_ASSIGN_OR_RETURN(const auto lease,
-                        table_.Add(id, std::make_shared<Session>(id, label, index, state), length));
-  return Summarize(lease);
+  const SessionHead head{RandomId(), owner, label, devices_[index], length};
+  Store* const store = store_;
+  const auto session = std::make_shared<Session>(head, index, state, store);
+  ABSL_RETURN_IF_ERROR(store != nullptr ? store->Add(head, session->scaling.Export())
+                                        : absl::OkStatus());
+  const auto lease = table_.Add(head.id, session, length);
+  if (lease.ok()) return Summarize(*lease);
+  if (store != nullptr) store->Remove(head.id).IgnoreError();
+  return lease.status();
+}
+
+absl::Status Sessions::CheckOwner(std::string_view id, std::string_view owner) {
+  if (id.empty()) return absl::OkStatus();
+  const auto lease = table_.Find(id);
+  return lease.ok() && lease->session->owner != owner ? NoSuchSession(id) : absl::OkStatus();
+}
+
+absl::Status Sessions::Delete(std::string_view id) {
+  ABSL_RETURN_IF_ERROR(table_.Remove(id));
+  Forget(id);
+  return absl::OkStatus();
+}
+
+// A session that a full disk keeps comes back at the next start, and expires again.
+void Sessions::Forget(std::string_view id) {
+  Store* const store = store_;
+  const absl::Status removed = store != nullptr ? store->Remove(id) : absl::OkStatus();
+  LOG_IF_EVERY_N_SEC(WARNING, !removed.ok(), 60) << "removing a session: " << removed.message();
+}
+
+void Sessions::Compact() {
+  Store* const store = store_;
+  if (store == nullptr) return;
+  for (const auto& lease : table_.List()) {
+    Session& session = *lease.session;
+    absl::ReleasableMutexLock lock(session.mutex);
+    // So that snapshots add a fixed share to the journal's writes, however long histories are.
+    const uint64_t snapshot_bytes =
+        session.scaling.slot_count() * (64 + sizeof(float) * session.scaling.options().history_len);
+    if (session.journal_bytes < std::max(snapshot_bytes, kLeastJournalBytes)) continue;
+    const Snapshot state = session.scaling.Export();
+    const int64_t position = session.position;
+    // Also after a failure, or a full disk would be tried four times a second.
+    session.journal_bytes = 0;
+    lock.Release();
+    const absl::Status compacted = store->Compact(session.id, state, position);
+    LOG_IF_EVERY_N_SEC(WARNING, !compacted.ok(), 60) << "compacting: " << compacted.message();
+  }
 }
 
 SessionSummary Sessions::Summarize(const LeaseTable<Session>::Lease& lease) const {
@@ -86,9 +151,11 @@ absl::StatusOr<SessionDetail> Sessions::Get(std::string_view id, bool all_slots,
   return detail;
 }
 
-std::vector<SessionSummary> Sessions::List() {
+std::vector<SessionSummary> Sessions::List(std::string_view owner) {
   std::vector<SessionSummary> summaries;
-  for (const auto& lease : table_.List()) summaries.push_back(Summarize(lease));
+  for (const auto& lease : table_.List()) {
+    if (lease.session->owner == owner) summaries.push_back(Summarize(lease));
+  }
   return summaries;
 }
 
@@ -111,7 +178,9 @@ absl::StatusOr<std::shared_ptr<Session>> Sessions::Acquire(std::string_view id) 
 size_t Sessions::Sweep() {
   const auto expired = table_.TakeExpired();
   for (const auto& session : expired) {
-    LOG(INFO) << "session " << session->id << " " << Quote(session->label) << " expired at step "
+    Forget(session->id);
+    // Not its id, which grants access for as long as the store has it.
+    LOG(INFO) << "the session labelled " << Quote(session->label) << " expired at step "
               << session->scaling.step();
   }
   return expired.size();

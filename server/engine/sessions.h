@@ -1,6 +1,7 @@
 #ifndef FP8D_SERVER_ENGINE_SESSIONS_H_
 #define FP8D_SERVER_ENGINE_SESSIONS_H_
 
+#include <atomic>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -39,28 +40,46 @@ class Sessions {
  public:
   Sessions(const Limits& limits, std::vector<std::string> devices);
 
-  // A lease of 0 takes the default, and no device the one that has the fewest sessions.
-  absl::StatusOr<SessionSummary> Open(const Snapshot& state, double lease_seconds,
-                                      const std::string& label, std::string_view device = {});
+  // Takes up the sessions that are stored in `directory`, and stores all there from now on. Call it
+  // before any session is opened.
+  absl::Status Restore(const std::string& directory);
+
+  struct Request {
+    // 0 takes the default.
+    double lease_seconds = 0;
+    std::string label;
+    // Empty takes the one that has the fewest sessions.
+    std::string device;
+    std::string owner;
+  };
+  absl::StatusOr<SessionSummary> Open(const Snapshot& state, const Request& request);
+  // To all but its owner, a session does not exist. Other faults are left to the request itself.
+  absl::Status CheckOwner(std::string_view id, std::string_view owner);
   absl::StatusOr<SessionDetail> Get(std::string_view id, bool all_slots,
                                     const std::vector<std::string>& slots);
-  std::vector<SessionSummary> List();
+  std::vector<SessionSummary> List(std::string_view owner);
   absl::StatusOr<SessionSummary> Renew(std::string_view id);
-  absl::Status Delete(std::string_view id) { return table_.Remove(id); }
+  absl::Status Delete(std::string_view id);
   absl::StatusOr<Snapshot> Export(std::string_view id);
 
   // Renews the lease. The session cannot expire while the result is held.
   absl::StatusOr<std::shared_ptr<Session>> Acquire(std::string_view id);
   // Frees the sessions that have expired, and returns their number.
   size_t Sweep();
+  // Gives a new snapshot to each stored session whose journal has outgrown its last.
+  void Compact();
   size_t size() const { return table_.size(); }
 
  private:
   SessionSummary Summarize(const LeaseTable<Session>::Lease& lease) const;
+  void Forget(std::string_view id);
   absl::StatusOr<size_t> ChooseDevice(std::string_view name);
 
   const Limits& limits_;
   const std::vector<std::string> devices_;
+  std::unique_ptr<Store> owned_store_;
+  // The same, for Sweep() and Compact(), which may run during Restore().
+  std::atomic<Store*> store_ = nullptr;
   LeaseTable<Session> table_;
 };
 

@@ -17,6 +17,7 @@
 #include "server/clock.h"
 #include "server/errors.h"
 #include "server/metrics/metrics.h"
+#include "server/rpc/access.h"
 #include "server/rpc/backlog.h"
 #include "server/rpc/intake.h"
 
@@ -37,6 +38,15 @@ class Reply {
   }
 
   Context& context() const { return *context_; }
+  const std::string& identity() const { return identity_; }
+
+  // Ends the call, and returns false, unless its caller is known.
+  bool Authenticate(Access& access) {
+    absl::StatusOr<std::string> found = access.Identify(*context_);
+    if (found.ok()) identity_ = *std::move(found);
+    if (!found.ok()) Send(found.status());
+    return found.ok();
+  }
 
   // Counts the response against its client until gRPC has sent it.
   void Hold(Backlog& backlog, const std::string& client, uint64_t bytes) {
@@ -64,6 +74,7 @@ class Reply {
   Context* context_;
   std::string_view method_;
   Metrics& metrics_;
+  std::string identity_;
   absl::Duration start_ = MonotonicNow();
   std::function<void()> release_;
   std::function<void()> undo_;
@@ -86,9 +97,10 @@ class MeteredReply final : public Reply, public grpc::ServerBidiReactor<Request,
  public:
   using Handler = std::function<void(Reply&, const Request&, Response&)>;
 
-  MeteredReply(Context* context, std::string_view method, Metrics& metrics, Intake& intake,
-               Handler handler)
+  MeteredReply(Context* context, std::string_view method, Metrics& metrics, Access& access,
+               Intake& intake, Handler handler)
       : Reply(context, method, metrics), intake_(intake), handler_(std::move(handler)) {
+    if (!Authenticate(access)) return;
     const auto& metadata = context->client_metadata();
     if (const auto found = metadata.find(kSizeKey);
         found != metadata.end() && !absl::SimpleAtoi({found->second.data(), found->second.size()},

@@ -30,8 +30,9 @@ absl::Status CheckPeer(const Request& request, const Context& context) {
 
 class Service final : public v1::Fp8Service::Service {
  public:
-  Service(Engine& engine, Metrics& metrics)
+  Service(Engine& engine, Metrics& metrics, Access& access)
       : engine_(engine),
+        access_(access),
         metrics_(metrics),
         backlog_(engine.limits().max_unread_bytes),
         intake_(engine.limits()) {
@@ -77,12 +78,24 @@ class Service final : public v1::Fp8Service::Service {
         ->index();
   }
 
+  // Every request passes here, so none reaches another identity's session.
+  template <typename Request, typename Response>
+  void Dispatch(Route<Request, Response> route, Reply& reply, const Request& request,
+                Response& response) {
+    if constexpr (requires { request.session_id(); }) {
+      const absl::Status owned =
+          engine_.sessions().CheckOwner(request.session_id(), reply.identity());
+      if (!owned.ok()) return reply.Send(owned);
+    }
+    (this->*route)(reply, request, response);
+  }
+
   template <typename Request, typename Response>
   void AddUnary(std::string_view name, Route<Request, Response> route) {
     const auto start = [this, name, route](Context* context, const Request* request,
                                            Response* response) {
       auto* reply = new UnaryReply(context, name, metrics_);
-      (this->*route)(*reply, *request, *response);
+      if (reply->Authenticate(access_)) Dispatch(route, *reply, *request, *response);
       return reply;
     };
     MarkMethodCallback(IndexOf(name),
@@ -93,8 +106,9 @@ class Service final : public v1::Fp8Service::Service {
   template <typename Request, typename Response>
   void AddMetered(std::string_view name, Route<Request, Response> route) {
     const auto start = [this, name, route](Context* context) {
-      return new MeteredReply<Request, Response>(context, name, metrics_, intake_,
-                                                 std::bind_front(route, this));
+      return new MeteredReply<Request, Response>(
+          context, name, metrics_, access_, intake_,
+          std::bind_front(&Service::Dispatch<Request, Response>, this, route));
     };
     // The first makes the method a stream, and the second gives it to the callback API.
     using Handler = grpc::internal::CallbackBidiHandler<Request, Response>;
@@ -104,7 +118,12 @@ class Service final : public v1::Fp8Service::Service {
 
   template <typename Request, typename Response>
   void Answer(Reply& reply, const Request& request, Response& response) {
-    const absl::Status status = Handle(request, response);
+    absl::Status status;
+    if constexpr (requires { Handle(request, response); }) {
+      status = Handle(request, response);
+    } else {
+      status = Handle(request, response, reply.identity());
+    }
     if constexpr (std::is_same_v<Request, v1::CreateSessionRequest> ||
                   std::is_same_v<Request, v1::ImportSessionRequest>) {
       reply.UndoIfUnheard(
@@ -173,21 +192,22 @@ class Service final : public v1::Fp8Service::Service {
     return absl::OkStatus();
   }
 
-  absl::Status Handle(const v1::CreateSessionRequest& request,
-                      v1::CreateSessionResponse& response) {
+  absl::Status Handle(const v1::CreateSessionRequest& request, v1::CreateSessionResponse& response,
+                      const std::string& owner) {
     ABSL_ASSIGN_OR_RETURN(const ScalingOptions options, Decode(request.options()));
-    return SetSession(engine_.sessions().Open({.options = options}, request.lease_seconds(),
-                                              request.label(), request.device()),
-                      response);
+    return SetSession(
+        engine_.sessions().Open({.options = options}, {request.lease_seconds(), request.label(),
+                                                       request.device(), owner}),
+        response);
   }
 
-  absl::Status Handle(const v1::ImportSessionRequest& request,
-                      v1::ImportSessionResponse& response) {
+  absl::Status Handle(const v1::ImportSessionRequest& request, v1::ImportSessionResponse& response,
+                      const std::string& owner) {
     if (!request.has_state()) return Invalid("the state is missing");
     ABSL_ASSIGN_OR_RETURN(const Snapshot state, Decode(request.state(), engine_.limits()));
-    return SetSession(
-        engine_.sessions().Open(state, request.lease_seconds(), request.label(), request.device()),
-        response);
+    return SetSession(engine_.sessions().Open(state, {request.lease_seconds(), request.label(),
+                                                      request.device(), owner}),
+                      response);
   }
 
   absl::Status Handle(const v1::GetSessionRequest& request, v1::GetSessionResponse& response) {
@@ -198,8 +218,9 @@ class Service final : public v1::Fp8Service::Service {
     return absl::OkStatus();
   }
 
-  absl::Status Handle(const v1::ListSessionsRequest&, v1::ListSessionsResponse& response) {
-    for (const SessionSummary& summary : engine_.sessions().List()) {
+  absl::Status Handle(const v1::ListSessionsRequest&, v1::ListSessionsResponse& response,
+                      const std::string& owner) {
+    for (const SessionSummary& summary : engine_.sessions().List(owner)) {
       Encode(summary, *response.add_sessions());
     }
     return absl::OkStatus();
@@ -221,6 +242,7 @@ class Service final : public v1::Fp8Service::Service {
   }
 
   Engine& engine_;
+  Access& access_;
   Metrics& metrics_;
   Backlog backlog_;
   Intake intake_;
@@ -228,8 +250,8 @@ class Service final : public v1::Fp8Service::Service {
 
 }  // namespace
 
-std::shared_ptr<grpc::Service> NewService(Engine& engine, Metrics& metrics) {
-  return std::make_shared<Service>(engine, metrics);
+std::shared_ptr<grpc::Service> NewService(Engine& engine, Metrics& metrics, Access& access) {
+  return std::make_shared<Service>(engine, metrics, access);
 }
 
 }  // namespace fp8d::rpc

@@ -5,6 +5,7 @@
 
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
+#include "server/rpc/access.h"
 
 namespace grpc {
 class Service;
@@ -14,7 +15,7 @@ namespace fp8d::rpc {
 
 // fp8d.v1.Fp8Service on gRPC's callback API: no gRPC thread waits for a device. `engine` and
 // `metrics` outlive it.
-std::shared_ptr<grpc::Service> NewService(Engine& engine, Metrics& metrics);
+std::shared_ptr<grpc::Service> NewService(Engine& engine, Metrics& metrics, Access& access);
 
 }  // namespace fp8d::rpc
 

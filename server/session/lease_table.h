@@ -21,6 +21,12 @@
 
 namespace fp8d {
 
+inline absl::Status NoSuchSession(std::string_view id) {
+  return absl::NotFoundError(absl::StrCat(
+      "session ", Quote(id), " is not on this server: it was deleted, belongs to another ",
+      "server or identity, or was made before a restart without --state_dir"));
+}
+
 // Sessions by id, each of which expires when it goes unused for the length of its lease. One that
 // somebody still holds, such as a call in flight, does not expire. Thread-safe.
 template <typename Session>
@@ -130,9 +136,7 @@ class LeaseTable {
     if (const auto found = expired_.find(id); found != expired_.end()) {
       return Expired(id, found->second);
     }
-    return absl::NotFoundError(absl::StrCat(
-        "session ", Quote(id), " is not on this server: it was deleted, belongs to another ",
-        "server, or was made before a restart"));
+    return NoSuchSession(id);
   }
 
   static absl::Status Expired(std::string_view id, absl::Duration length) {

@@ -55,6 +55,11 @@ Snapshot ScalingState::Export() const {
   return snapshot;
 }
 
+void ScalingState::Apply(const ScalingChange& change) {
+  for (const auto& [slot, format, amax] : change.amaxes) Merge(slot, format, amax);
+  if (change.commits) Commit(change.digest);
+}
+
 void ScalingState::Merge(std::string_view name, Format format, float amax) {
   Slot& slot = slots_.try_emplace(name, Slot{.format = format}).first->second;
   if (amax <= slot.open_amax) return;

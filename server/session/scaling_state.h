@@ -13,8 +13,27 @@
 
 namespace fp8d {
 
-// A session's slots and its step: the delayed-scaling rules of docs/sessions.md. Calls change it
-// through a ScalingTransaction. Not thread-safe.
+// What one call does to a ScalingState.
+struct ScalingChange {
+  struct Amax {
+    std::string slot;
+    Format format = Format::kE4M3;
+    float amax = 0;
+  };
+
+  // The open step.
+  uint64_t step = 0;
+  // Those that make a slot or raise its open amax.
+  std::vector<Amax> amaxes;
+  // Whether it then commits the step, and as which call.
+  bool commits = false;
+  uint64_t digest = 0;
+
+  bool empty() const { return amaxes.empty() && !commits; }
+};
+
+// A session's slots and its step: the delayed-scaling rules of docs/sessions.md. A call's change
+// comes from a ScalingTransaction. Not thread-safe.
 class ScalingState {
  public:
   // `snapshot` has passed Validate().
@@ -28,6 +47,8 @@ class ScalingState {
 
   std::optional<SlotSnapshot> FindSlot(std::string_view name) const;
   Snapshot Export() const;
+
+  void Apply(const ScalingChange& change);
 
  private:
   friend class ScalingTransaction;

@@ -6,8 +6,8 @@
 
 namespace fp8d {
 
-ScalingTransaction::ScalingTransaction(ScalingState& state, const Limits& limits, uint64_t step,
-                                       std::optional<uint32_t> commit_request)
+ScalingTransaction::ScalingTransaction(const ScalingState& state, const Limits& limits,
+                                       uint64_t step, std::optional<uint32_t> commit_request)
     : state_(state),
       limits_(limits),
       step_(step),
@@ -57,7 +57,7 @@ void ScalingTransaction::Record(std::string_view slot, float amax) {
   entry.amax = std::max(entry.amax, amax);
 }
 
-absl::Status ScalingTransaction::Commit() {
+absl::StatusOr<ScalingChange> ScalingTransaction::Finish() const {
   uint64_t digest = 0;
   if (commit_request_) {
     ABSL_RETURN_IF_ERROR(CheckStep());
@@ -66,13 +66,18 @@ absl::Status ScalingTransaction::Commit() {
     digest = uint64_t{*commit_request_} << 32 | amaxes.value();
   }
   if (retry_) {
-    return digest == state_.last_commit_digest_
-               ? absl::OkStatus()
-               : StaleStep(", and this is not a retry of the call that committed the last step");
+    if (digest == state_.last_commit_digest_) return ScalingChange{};
+    return StaleStep(", and this is not a retry of the call that committed the last step");
   }
-  for (const auto& [slot, entry] : recorded_) state_.Merge(slot, entry.format, entry.amax);
-  if (commit_request_) state_.Commit(digest);
-  return absl::OkStatus();
+  ScalingChange change{
+      .step = state_.step(), .commits = commit_request_.has_value(), .digest = digest};
+  for (const auto& [slot, entry] : recorded_) {
+    const auto found = state_.slots_.find(slot);
+    if (found == state_.slots_.end() || entry.amax > found->second.open_amax) {
+      change.amaxes.push_back({slot, entry.format, entry.amax});
+    }
+  }
+  return change;
 }
 
 }  // namespace fp8d

@@ -13,14 +13,14 @@
 
 namespace fp8d {
 
-// One call's use of a ScalingState. The state changes only in Commit(), wholly or not at all, and
-// must not change otherwise while the transaction lives.
+// One call's use of a ScalingState. It leaves the state as it is, and nothing else may change the
+// state while it lives.
 class ScalingTransaction {
  public:
   // `step` is the number that the call carries. A call that ends with a Step also has a digest of
   // its request. If both are those of the call that committed the last step, it is run as a retry:
   // it sees that step's scales and commits nothing.
-  ScalingTransaction(ScalingState& state, const Limits& limits, uint64_t step,
+  ScalingTransaction(const ScalingState& state, const Limits& limits, uint64_t step,
                      std::optional<uint32_t> commit_request);
 
   // ABORTED unless the call carries the open step's number or may be a retry.
@@ -35,8 +35,9 @@ class ScalingTransaction {
 
   void Record(std::string_view slot, float amax);
 
-  // Fails only for a retry that recorded other amaxes than its original: its buffers have changed.
-  absl::Status Commit();
+  // What to apply once the call has succeeded. Fails only for a retry that recorded other amaxes
+  // than its original: its buffers have changed.
+  absl::StatusOr<ScalingChange> Finish() const;
 
   const ScalingOptions& options() const { return state_.options(); }
   bool is_retry() const { return retry_; }
@@ -50,7 +51,7 @@ class ScalingTransaction {
 
   absl::Status StaleStep(std::string_view detail) const;
 
-  ScalingState& state_;
+  const ScalingState& state_;
   const Limits& limits_;
   const uint64_t step_;
   const std::optional<uint32_t> commit_request_;

@@ -97,7 +97,7 @@ class EngineTest : public testing::Test {
     return status;
   }
 
-  std::string Open() { return engine->sessions().Open({}, 0, "").value().id; }
+  std::string Open() { return engine->sessions().Open({}, {}).value().id; }
 
   Outcome Run(Call call) {
     std::promise<absl::StatusOr<Outcome>> done;

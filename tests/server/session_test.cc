@@ -18,7 +18,8 @@ absl::StatusOr<std::optional<float>> RunStep(ScalingState& state, uint64_t step,
   ScalingTransaction call(state, kLimits, step, /*commit_request=*/1);
   ABSL_ASSIGN_OR_RETURN(const auto scale, call.Use("x", Format::kE4M3, /*record=*/true));
   call.Record("x", amax);
-  ABSL_RETURN_IF_ERROR(call.Commit());
+  ABSL_ASSIGN_OR_RETURN(const ScalingChange change, call.Finish());
+  state.Apply(change);
   return scale;
 }
 

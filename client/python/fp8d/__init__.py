@@ -7,6 +7,7 @@ with fp8d.connect("127.0.0.1:50051") as client, client.session() as session:
 
 from fp8d._block import Block, BlockGradients
 from fp8d._client import Client, connect
+from fp8d._credentials import Tls
 from fp8d._errors import (
     AlreadyExistsError,
     BusyError,
@@ -22,6 +23,7 @@ from fp8d._errors import (
     StaleStepError,
     TransportError,
     TransportWarning,
+    UnauthenticatedError,
     UnavailableError,
 )
 from fp8d._info import Device, LayerInfo, Limits, ServerInfo, SessionInfo, Slot
@@ -65,9 +67,11 @@ __all__ = [
     "Statistics",
     "SwiGLU",
     "TensorScale",
+    "Tls",
     "TransportChoice",
     "TransportError",
     "TransportWarning",
+    "UnauthenticatedError",
     "UnavailableError",
     "connect",
     "deadline",

@@ -9,6 +9,7 @@ from typing import Any
 
 from fp8d import _state
 from fp8d._connection import Connection
+from fp8d._credentials import Tls
 from fp8d._errors import InvalidArgumentError
 from fp8d._info import ServerInfo, SessionInfo, server_info, session_info
 from fp8d._network import Network
@@ -24,6 +25,8 @@ def connect(
     *,
     wait: float = 0.0,
     timeout: float | None = None,
+    tls: Tls | None = None,
+    token: str | None = None,
     transport: str = "auto",
     connections: int = 4,
     calls_in_flight: int = 8,
@@ -34,6 +37,8 @@ def connect(
     Args:
         wait: Keeps trying for this many seconds, for a server that is still starting.
         timeout: The seconds that each call may take, with all of its chunks and retries.
+        tls: Encrypts the connection, for a server with --tls_cert_file.
+        token: A bearer token, for a server with --token_file.
         transport: "auto" takes the best that works for each tensor. "network", "shared_memory"
             and "cuda_ipc" insist on that one, and raise TransportError where it cannot be used.
         connections: The connections that large tensors are striped over, opened when needed.
@@ -51,7 +56,7 @@ def connect(
     for name, value in striping.items():
         if not isinstance(value, int) or value < 1:
             raise InvalidArgumentError(f"{name} must be an integer of 1 or more, got {value!r}")
-    connection = Connection(address, wait, timeout)
+    connection = Connection(address, wait, timeout, tls, token)
     try:
         policy = Policy(connection, transport)
     except BaseException:

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import grpc
 
+from fp8d._credentials import Metadata, Tls, channel_credentials, token_metadata
 from fp8d._errors import (
     BusyError,
     ClosedError,
@@ -39,8 +40,12 @@ _JITTER = random.SystemRandom()
 class Connection:
     """Makes calls and turns their failures into fp8d errors. Thread-safe."""
 
-    def __init__(self, address: str, wait: float, timeout: float | None) -> None:
+    def __init__(
+        self, address: str, wait: float, timeout: float | None, tls: Tls | None, token: str | None
+    ) -> None:
         self.address = address
+        self._credentials = None if tls is None else channel_credentials(tls)
+        self._metadata = token_metadata(token)
         self.timeout = timeout or None
         self._closed = False
         self._process = os.getpid()
@@ -69,8 +74,12 @@ class Connection:
         ]
         with self._lock:
             self.check_open()
-            self._channels.append(grpc.insecure_channel(self.address, options))
-            return self._channels[-1]
+            if self._credentials is None:
+                channel = grpc.insecure_channel(self.address, options)
+            else:
+                channel = grpc.secure_channel(self.address, self._credentials, options)
+            self._channels.append(channel)
+            return channel
 
     def call(
         self,
@@ -86,7 +95,9 @@ class Connection:
         `size` bounds a request with tensors, so that it need not wait behind others' large ones.
         """
         self.check_process()
-        metadata = None if size is None else (("fp8d-request-bytes", str(size)),)
+        metadata = self._metadata
+        if size is not None:
+            metadata += (("fp8d-request-bytes", str(size)),)
         scope = current_scope()
         if self.timeout:
             scope = scope.with_default(self.timeout)
@@ -113,7 +124,7 @@ class Connection:
         with contextlib.suppress(ValueError, CancelledError, DeadlineExceededError):
             for request in requests:
                 # gRPC holds the callback and so the future, which it would cancel if dropped.
-                future = rpc.future(request, _RELEASE_SECONDS)
+                future = rpc.future(request, _RELEASE_SECONDS, self._metadata)
                 future.add_done_callback(lambda _: answers.release())
             with deadline(_RELEASE_WAIT_SECONDS):
                 for _ in requests:
@@ -148,7 +159,7 @@ class Connection:
         rpc: grpc.UnaryUnaryMultiCallable[Request, Response],
         request: Request,
         scope: Scope,
-        metadata: tuple[tuple[str, str], ...] | None,
+        metadata: Metadata,
         wait_for_ready: bool | None,
     ) -> Response:
         timeout = scope.remaining()

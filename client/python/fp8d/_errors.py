@@ -53,6 +53,10 @@ class TransportWarning(RuntimeWarning):
     """Tensors take a slower transport than the best, for the cause in the message."""
 
 
+class UnauthenticatedError(Error):
+    """The bearer token is missing, or the server does not know it."""
+
+
 class UnavailableError(Error):
     """The server cannot be reached, is stopping, or has lost its device."""
 
@@ -73,6 +77,7 @@ REFUSALS = (
     StaleStepError,
     FailedPreconditionError,
     ResourceExhaustedError,
+    UnauthenticatedError,
 )
 
 _BY_CODE: dict[grpc.StatusCode, type[Error]] = {
@@ -82,6 +87,7 @@ _BY_CODE: dict[grpc.StatusCode, type[Error]] = {
     grpc.StatusCode.ABORTED: StaleStepError,
     grpc.StatusCode.FAILED_PRECONDITION: FailedPreconditionError,
     grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhaustedError,
+    grpc.StatusCode.UNAUTHENTICATED: UnauthenticatedError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
 }

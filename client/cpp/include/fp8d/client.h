@@ -36,6 +36,15 @@ namespace internal {
 class Origin;
 }
 
+// PEM files, which are read by Connect().
+struct TlsOptions {
+  // The authorities that may have signed the server's certificate; by default gRPC's public ones.
+  std::string ca_file;
+  // The client's own certificate and key, for mutual TLS.
+  std::string cert_file;
+  std::string key_file;
+};
+
 struct ClientOptions {
   absl::Duration connect_timeout = absl::Seconds(10);
   // Keeps trying until `connect_timeout`, for a server that is still starting.
@@ -48,6 +57,11 @@ struct ClientOptions {
   uint64_t max_message_bytes = 0;
   // How long to keep trying a round trip that an overloaded server refuses.
   absl::Duration busy_timeout = absl::Seconds(30);
+
+  // For a server with --tls_cert_file. FromChannel() ignores it.
+  std::optional<TlsOptions> tls;
+  // A bearer token, for a server with --token_file.
+  std::string token;
 
   // Any but kAuto insists: where that one does not work, Connect() or the call fails with the
   // cause. Tiny host tensors travel inside the call's own messages under all of them.
@@ -70,7 +84,7 @@ class Client {
   static absl::StatusOr<Client> Connect(std::string_view address,
                                         const ClientOptions& options = {});
 
-  // For a channel with credentials or other settings. gRPC's default limit on received messages is
+  // For a channel with settings of your own. gRPC's default limit on received messages is
   // 4 MiB: lift it on the channel, or set `max_message_bytes`. The transport is then the network,
   // over that one channel.
   static absl::StatusOr<Client> FromChannel(const std::shared_ptr<grpc::Channel>& channel,

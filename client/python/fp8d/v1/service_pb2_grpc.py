@@ -21,9 +21,10 @@ class Fp8ServiceStub(object):
     ABORTED             the call's step is not the session's open step
     FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
     last, the trailer "fp8d-reason" is "STALE_HANDLE"
-    RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
+    RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If the call may succeed
     once others have ended, the trailer "fp8d-reason" is "BUSY"
-    UNAVAILABLE         the server is stopping, or its device has failed
+    UNAUTHENTICATED     the bearer token is missing or unknown
+    UNAVAILABLE         the server is stopping, or its device or disk has failed
 
     The server receives only a few tensor-carrying requests of unknown size at a time, since each may
     be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
@@ -179,9 +180,10 @@ class Fp8ServiceServicer(object):
     ABORTED             the call's step is not the session's open step
     FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
     last, the trailer "fp8d-reason" is "STALE_HANDLE"
-    RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
+    RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If the call may succeed
     once others have ended, the trailer "fp8d-reason" is "BUSY"
-    UNAVAILABLE         the server is stopping, or its device has failed
+    UNAUTHENTICATED     the bearer token is missing or unknown
+    UNAVAILABLE         the server is stopping, or its device or disk has failed
 
     The server receives only a few tensor-carrying requests of unknown size at a time, since each may
     be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
@@ -521,9 +523,10 @@ class Fp8Service(object):
     ABORTED             the call's step is not the session's open step
     FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
     last, the trailer "fp8d-reason" is "STALE_HANDLE"
-    RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
+    RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If the call may succeed
     once others have ended, the trailer "fp8d-reason" is "BUSY"
-    UNAVAILABLE         the server is stopping, or its device has failed
+    UNAUTHENTICATED     the bearer token is missing or unknown
+    UNAVAILABLE         the server is stopping, or its device or disk has failed
 
     The server receives only a few tensor-carrying requests of unknown size at a time, since each may
     be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound

@@ -33,9 +33,10 @@ class Fp8ServiceStub:
       ABORTED             the call's step is not the session's open step
       FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
                           last, the trailer "fp8d-reason" is "STALE_HANDLE"
-      RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
+      RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If the call may succeed
                           once others have ended, the trailer "fp8d-reason" is "BUSY"
-      UNAVAILABLE         the server is stopping, or its device has failed
+      UNAUTHENTICATED     the bearer token is missing or unknown
+      UNAVAILABLE         the server is stopping, or its device or disk has failed
 
     The server receives only a few tensor-carrying requests of unknown size at a time, since each may
     be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
@@ -210,9 +211,10 @@ class Fp8ServiceAsyncStub:
       ABORTED             the call's step is not the session's open step
       FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
                           last, the trailer "fp8d-reason" is "STALE_HANDLE"
-      RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
+      RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If the call may succeed
                           once others have ended, the trailer "fp8d-reason" is "BUSY"
-      UNAVAILABLE         the server is stopping, or its device has failed
+      UNAUTHENTICATED     the bearer token is missing or unknown
+      UNAVAILABLE         the server is stopping, or its device or disk has failed
 
     The server receives only a few tensor-carrying requests of unknown size at a time, since each may
     be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
@@ -386,9 +388,10 @@ class Fp8ServiceServicer(metaclass=abc.ABCMeta):
       ABORTED             the call's step is not the session's open step
       FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
                           last, the trailer "fp8d-reason" is "STALE_HANDLE"
-      RESOURCE_EXHAUSTED  a limit was reached; the message names its flag. If the call may succeed
+      RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If the call may succeed
                           once others have ended, the trailer "fp8d-reason" is "BUSY"
-      UNAVAILABLE         the server is stopping, or its device has failed
+      UNAUTHENTICATED     the bearer token is missing or unknown
+      UNAVAILABLE         the server is stopping, or its device or disk has failed
 
     The server receives only a few tensor-carrying requests of unknown size at a time, since each may
     be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound

@@ -1,0 +1,66 @@
+#ifndef FP8D_SERVER_SESSION_STORE_H_
+#define FP8D_SERVER_SESSION_STORE_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "absl/time/time.h"
+#include "server/limits.h"
+#include "server/session/scaling_state.h"
+#include "server/session/snapshot.h"
+
+namespace fp8d {
+
+// What a session has besides its scaling state.
+struct SessionHead {
+  std::string id;
+  std::string owner;
+  std::string label;
+  std::string device;
+  absl::Duration lease;
+};
+
+struct StoredSession {
+  SessionHead head;
+  Snapshot state;
+  // The last of its changes that `state` holds, and the bytes of those since its snapshot.
+  int64_t position = 0;
+  uint64_t journal_bytes = 0;
+};
+
+// Sessions on disk, each as a snapshot and a journal of later changes; docs/sessions.md has the
+// format. A write that has returned survives the process, and after Sync() also the machine. A
+// write that fails leaves nothing behind. Thread-safe.
+class Store {
+ public:
+  static constexpr int kFormatVersion = 1;
+
+  // Takes the directory for itself, and reads its sessions, oldest first. A store that is damaged
+  // or of another version is refused and left as it is.
+  static absl::StatusOr<std::unique_ptr<Store>> Open(const std::string& directory,
+                                                     const Limits& limits,
+                                                     std::vector<StoredSession>& sessions);
+  virtual ~Store() = default;
+
+  virtual absl::Status Add(const SessionHead& head, const Snapshot& state) = 0;
+  virtual absl::Status Remove(std::string_view id) = 0;
+
+  // Returns the change's position. Nothing is written for a session that has been removed.
+  virtual absl::StatusOr<int64_t> Append(std::string_view id, const ScalingChange& change) = 0;
+  // Replaces the snapshot, and the changes up to `position`, with `state`.
+  virtual absl::Status Compact(std::string_view id, const Snapshot& state, int64_t position) = 0;
+
+  // UNAVAILABLE if it fails: what the disk holds is then unknown, and the server must stop.
+  virtual absl::Status Sync() = 0;
+};
+
+// About what it takes on disk.
+uint64_t StoredBytes(const ScalingChange& change);
+
+}  // namespace fp8d
+
+#endif  // FP8D_SERVER_SESSION_STORE_H_

@@ -1,0 +1,191 @@
+"""TLS, tokens, and the ownership of sessions."""
+
+import json
+import re
+import shutil
+import subprocess
+
+import grpc
+import numpy as np
+import pytest
+
+import fp8d
+import raw
+from fp8d.v1 import service_pb2
+
+ALICE, BOB = "alice-" + "a" * 16, "bob-" + "b" * 16
+LARGE = np.ones((2048, 1024), np.float32)
+
+
+@pytest.fixture(scope="module")
+def pki(tmp_path_factory):
+    """Two authorities, and NAME.pem and NAME.key for each of their subjects."""
+    if not shutil.which("openssl"):
+        pytest.skip("no openssl")
+    folder = tmp_path_factory.mktemp("pki")
+
+    def make(name, authority=None, names=None):
+        command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2"
+        command += f" -subj /CN={name} -out {name}.pem -keyout {name}.key"
+        if authority:
+            command += f" -CA {authority}.pem -CAkey {authority}.key"
+            command += f" -addext subjectAltName={names or f'DNS:{name}'}"
+        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+
+    for authority in ("ca", "other_ca"):
+        make(authority)
+        make(f"{authority}_server", authority, "IP:127.0.0.1")
+    for name, authority in [("alice", "ca"), ("bob", "ca"), ("stranger", "other_ca")]:
+        make(name, authority)
+    return folder
+
+
+def tls_flags(pki):
+    return {"tls_cert_file": pki / "ca_server.pem", "tls_key_file": pki / "ca_server.key"}
+
+
+def tls_of(pki, name):
+    return fp8d.Tls(pki / "ca.pem", pki / f"{name}.pem", pki / f"{name}.key")
+
+
+@pytest.fixture
+def tokens(tmp_path):
+    path = tmp_path / "tokens"
+    path.write_bytes(f"\ufeff# Trainers.\r\nalice {ALICE}\r\n\r\nbob\t{BOB}".encode())
+    return path
+
+
+def assert_private(owner, other):
+    with owner.session() as session:
+        assert session.quantize(LARGE, delayed="x").scale == 448
+        assert [s.id for s in owner.sessions()] == [session.id]
+        assert other.sessions() == []
+        with pytest.raises(fp8d.NotFoundError):
+            other.attach(session.id)
+
+
+def test_every_method_needs_a_token_and_keeps_to_its_owners_sessions(start_server, tokens):
+    server = start_server(token_file=tokens, credentials={"token": ALICE + "\n"})
+    session = server.client.session()
+    for method in service_pb2.DESCRIPTOR.services_by_name["Fp8Service"].methods:
+        call, request = getattr(server.stub, method.name), method.input_type._concrete_class()
+        for metadata in ([], [("authorization", "Bearer " + BOB[:-1])], [("authorization", BOB)]):
+            with raw.refused("UNAUTHENTICATED", "token"):
+                call(request, metadata=metadata)
+        if hasattr(request, "session_id"):
+            request.session_id = session.id
+            with raw.refused("NOT_FOUND", "not on this server"):
+                call(request, metadata=[("authorization", "Bearer " + BOB)])
+    session.close()
+    with server.connect(token=ALICE) as alice, server.connect(token=BOB) as bob:
+        assert_private(alice, bob)
+    assert not re.search(f"{ALICE}|{BOB[:-1]}", server.log())
+
+
+def test_tokens_are_reloaded_and_owners_are_stored(start_server, tokens, tmp_path):
+    flags = {"token_file": tokens, "state_dir": tmp_path / "state"}
+    server = start_server(**flags, credentials={"token": ALICE})
+    session = server.client.session()
+    tokens.write_text(f"alice new-{ALICE}\nbob {BOB}\n")
+
+    def revoked():
+        try:
+            return not server.client.info()
+        except fp8d.UnauthenticatedError:
+            return True
+
+    assert raw.eventually(revoked)
+    server.stop()
+    server = start_server(**flags, credentials={"token": BOB})
+    assert server.client.sessions() == []
+    with server.connect(token=f"new-{ALICE}") as alice:
+        assert alice.attach(session.id).step() == 1
+
+
+def test_mutual_tls(start_server, pki):
+    credentials = {"tls": tls_of(pki, "alice")}
+    server = start_server(
+        **tls_flags(pki), tls_client_ca_file=pki / "ca.pem", credentials=credentials
+    )
+    with fp8d.connect(server.address, tls=tls_of(pki, "bob")) as bob, server.connect() as local:
+        assert_private(server.client, bob)
+        assert_private(local, server.client)
+    for tls in (None, fp8d.Tls(pki / "ca.pem"), tls_of(pki, "stranger")):
+        with pytest.raises(fp8d.UnavailableError):
+            fp8d.connect(server.address, tls=tls)
+
+
+def test_certificates_are_reloaded(start_server, pki, tmp_path):
+    for name, source in [("old", "ca_server"), ("new", "other_ca_server")]:
+        (tmp_path / name).mkdir()
+        for suffix in ("pem", "key"):
+            shutil.copy(pki / f"{source}.{suffix}", tmp_path / name / suffix)
+    current = tmp_path / "current"
+    current.symlink_to("old")
+    flags = {"tls_cert_file": current / "pem", "tls_key_file": current / "key"}
+    server = start_server(**flags, credentials={"tls": fp8d.Tls(pki / "ca.pem")})
+
+    def has_new_certificate():
+        try:
+            fp8d.connect(server.address, tls=fp8d.Tls(pki / "other_ca.pem")).close()
+        except fp8d.UnavailableError:
+            return False
+        return True
+
+    assert not has_new_certificate()
+    (tmp_path / "next").symlink_to("new")  # As Kubernetes replaces a secret's files.
+    (tmp_path / "next").replace(current)
+    assert raw.eventually(has_new_certificate)
+    assert server.client.info().version
+
+
+def test_probes_and_fp8ctl_with_tls_and_tokens_on(start_server, pki, tokens, bin_dir, tmp_path):
+    server = start_server(
+        **tls_flags(pki),
+        tls_client_ca_file=pki / "ca.pem",
+        token_file=tokens,
+        health_listen="127.0.0.1:0",
+        credentials={"tls": tls_of(pki, "alice"), "token": ALICE},
+    )
+    address = re.search(r"health=(\S+)", server.ready_line)[1]
+    with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+        assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"") == b"\x08\x01"
+        with raw.refused("UNIMPLEMENTED"):
+            channel.unary_unary("/fp8d.v1.Fp8Service/ListSessions")(b"")
+
+    np.save(tmp_path / "x.npy", LARGE)
+    (tmp_path / "token").write_text(BOB + "\n")
+    command = [bin_dir / "fp8ctl", f"--server={server.address}", f"--tls-ca-file={pki}/ca.pem"]
+    command += [f"--tls-cert-file={pki}/bob.pem", f"--tls-key-file={pki}/bob.key"]
+    command += ["quantize", tmp_path / "x.npy", tmp_path / "x.safetensors"]
+    assert "bearer token" in subprocess.run(command, capture_output=True, text=True).stderr
+    subprocess.run([*command, f"--token-file={tmp_path}/token"], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--listen=0.0.0.0:0", "--allow_unauthenticated"),
+        ("--listen=127.0.0.1.example:0", "--allow_unauthenticated"),
+        ("--tls_cert_file=ca_server.pem", "--tls_key_file"),
+        ("--tls_cert_file=ca_server.pem --tls_key_file=bob.key", "TLS files"),
+        ("--tls_cert_file=none --tls_key_file=bob.key", "cannot be read"),
+        ("--token_file=none", "cannot be read"),
+        ("--token_file=bob.key", "line 1"),
+    ],
+)
+def test_unsafe_or_broken_settings_are_refused(bin_dir, pki, flags, cause):
+    command = [bin_dir / "fp8d", "--listen=127.0.0.1:0", "--metrics_listen=", *flags.split()]
+    result = subprocess.run(command, cwd=pki, capture_output=True, text=True, timeout=20)
+    assert result.returncode == 1
+    assert cause in result.stderr
+    assert "PRIVATE" not in result.stderr
+
+
+def test_logs_as_json(start_server):
+    server = start_server(log_format="json")
+    server.client.session(lease=0.1, keep_alive=False, label='a "b"\n')
+    assert raw.eventually(lambda: "expired" in server.log())
+    entries = [json.loads(line) for line in server.log().splitlines()]
+    assert entries[-1]["severity"] == "INFO"
+    assert r'"a \"b\"\n" expired' in entries[-1]["message"]

@@ -1,0 +1,206 @@
+"""Sessions in --state_dir outlast the server, and a store that cannot be trusted is refused."""
+
+import contextlib
+import hashlib
+import json
+import os
+import random
+import resource
+import sqlite3
+import subprocess
+import threading
+
+import numpy as np
+import pytest
+
+import fp8d
+import raw
+from fp8d.v1 import session_pb2
+
+# The full check is FP8D_KILLS=200.
+KILLS = int(os.environ.get("FP8D_KILLS", "8"))
+
+
+@pytest.fixture
+def restart(start_server, tmp_path):
+    """Kills the last server, if there is one, and starts another on its store."""
+    servers = []
+
+    def start(**flags):
+        if servers:
+            servers[-1].process.kill()
+            servers.pop().stop()
+        servers.append(start_server(state_dir=tmp_path, **flags))
+        return servers[-1]
+
+    return start
+
+
+def amaxes_of(step, slots=30):
+    rng = np.random.default_rng(step)
+    return {f"slot {i} é": rng.random(dtype=np.float32) for i in rng.choice(slots, 20)}
+
+
+def train(session, steps):
+    for _ in range(steps):
+        session.observe(amaxes_of(session.step_number))
+        session.step()
+
+
+def rows(folder, table):
+    with contextlib.closing(sqlite3.connect(folder / "sessions.db")) as database:
+        return database.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+
+
+def test_a_session_goes_on_after_a_kill(restart):
+    session = restart().client.session(5, 1, "most_recent", 3.5, lease=77, label="run\n'1'")
+    train(session, 7)
+    session.quantize(np.float32([9]), delayed="open", format="e5m2")
+    session.quantize(np.float32([0]), delayed="zero")
+    session.linear("fc", np.ones((2, 2), np.float32))
+    state = session.state_dict()
+
+    resumed = restart().client.attach(session.id)
+    info = resumed.info()
+    assert (resumed.state_dict(), info.label, info.lease_seconds) == (state, "run\n'1'", 77)
+    assert resumed.layers() == {}
+    resumed.step()
+    assert resumed.slot("open").history == [9]
+
+
+def test_the_last_step_can_be_sent_again_after_a_kill(restart):
+    server = restart()
+    session = server.client.session()
+    call = {"quantize": {"items": [raw.delayed("x", [2])]}}, {"step": {}}
+    first = raw.run(server.stub, session, *call)
+    server = restart()
+    assert raw.run(server.stub, session, *call) == first
+    assert server.client.attach(session.id).slot("x").history == [2]
+
+
+def test_sessions_that_have_ended_stay_ended(restart):
+    server = restart()
+    server.client.session().close()
+    server.client.session(lease=0.1, keep_alive=False)
+    kept = [server.client.session(label=str(i)).id for i in range(5)]
+    assert raw.eventually(lambda: server.metric("fp8d_expired_sessions_total") == 1)
+    assert [session.id for session in restart().client.sessions()] == kept
+
+
+def test_kills_at_random_moments_lose_no_step(restart, client):
+    rng, server = random.Random(0), restart()
+    session_id, acknowledged = server.client.session(history_len=4).id, 0
+    scales = {}
+    for _ in range(KILLS):
+        session = server.client.attach(session_id)
+        assert session.step_number - acknowledged in (0, 1)
+        acknowledged = session.step_number
+        threading.Timer(rng.uniform(0, 0.3), server.process.kill).start()
+        with contextlib.suppress(fp8d.UnavailableError):
+            while True:
+                step = session.step_number
+                batch = {slot: np.float32([amax]) for slot, amax in amaxes_of(step).items()}
+                found = [q.scale for q in session.quantize(batch, delayed=True).values()]
+                assert scales.setdefault(step, found) == found
+                acknowledged = session.step()
+        server = restart()
+
+    session = server.client.attach(session_id)
+    assert session.step_number >= max(acknowledged, KILLS)
+    with client.session(history_len=4) as unbroken:
+        for step in range(session.step_number):
+            batch = {slot: np.float32([amax]) for slot, amax in amaxes_of(step).items()}
+            assert [q.scale for q in unbroken.quantize(batch, delayed=True).values()] == scales[
+                step
+            ]
+            unbroken.step()
+        assert {n: s.history for n, s in session.slots().items() if s.history} == {
+            n: s.history for n, s in unbroken.slots().items()
+        }
+
+
+def test_the_journal_is_folded_into_the_snapshot(restart, tmp_path):
+    server = restart()
+    session = server.client.session()
+    train(session, 300)
+    threading.Event().wait(1)
+    state = session.state_dict()
+    server.stop()
+    assert rows(tmp_path, "slots") == 30
+    assert rows(tmp_path, "changes") < 300
+    assert restart().client.attach(session.id).state_dict() == state
+
+
+def test_a_full_disk_fails_the_step_and_loses_nothing(restart):
+    server = restart()
+    session = server.client.session()
+    train(session, 3)
+    session.observe({"x": 1.0})
+    state = session.state_dict()
+    _, hard = resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE)
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (1, hard))
+    for call in (session.step, lambda: session.observe({"x": 2.0}), server.client.session):
+        with pytest.raises(fp8d.ResourceExhaustedError, match="--state_dir"):
+            call()
+    assert (session.state_dict(), len(server.client.sessions())) == (state, 1)
+    resource.prlimit(server.process.pid, resource.RLIMIT_FSIZE, (hard, hard))
+    assert session.step() == 4
+    assert restart().client.attach(session.id).slot("x").history == [1]
+
+
+def refusal(bin_dir, folder):
+    def digests():
+        return {path.name: hashlib.sha256(path.read_bytes()).digest() for path in folder.iterdir()}
+
+    before = digests()
+    flags = [f"--state_dir={folder}", "--listen=127.0.0.1:0", "--metrics_listen=", "--device=cpu"]
+    result = subprocess.run([bin_dir / "fp8d", *flags], capture_output=True, text=True, timeout=60)
+    assert (result.returncode, digests()) == (1, before)
+    return result.stderr
+
+
+def test_two_servers_cannot_share_a_store(restart, bin_dir, tmp_path):
+    restart()
+    assert "another server uses" in refusal(bin_dir, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ("PRAGMA user_version = 2", "format version 2"),
+        ("PRAGMA application_id = 1", "not fp8d's"),
+        ("UPDATE sessions SET margin = 3", "damaged"),
+        ("UPDATE sessions SET owner = x'41'", "damaged"),
+        ("UPDATE changes SET amaxes = x'00' WHERE position = 3", "damaged"),
+        ("DELETE FROM changes WHERE position = 2", "step 0 is missing"),
+        ("DROP TABLE slots", "damaged"),
+        (lambda data: data[: len(data) // 2], "damaged"),
+        (lambda data: b"not a database" * 100, "damaged"),
+    ],
+)
+def test_a_bad_store_is_refused_and_left_alone(restart, bin_dir, tmp_path, change, cause):
+    server, path = restart(), tmp_path / "sessions.db"
+    session = server.client.session()
+    train(session, 3)
+    server.stop()
+    if callable(change):
+        path.write_bytes(change(path.read_bytes()))
+    else:
+        with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
+            database.execute(change)
+    message = refusal(bin_dir, tmp_path)
+    assert cause in message
+    assert "sessions.db" in message
+
+
+def test_the_stored_formats_of_version_1_still_open(restart, repo_root, tmp_path):
+    folder = repo_root / "tests" / "fixtures"
+    expected = json.loads((folder / "state_v1.json").read_text())
+    (tmp_path / "sessions.db").write_bytes((folder / "store_v1.db").read_bytes())
+    server = restart()
+    [stored] = server.client.sessions()
+    exported = session_pb2.SessionState.FromString((folder / "state_v1.binpb").read_bytes())
+    imported = server.stub.ImportSession(session_pb2.ImportSessionRequest(state=exported)).session
+    loaded = server.client.session(state=expected)
+    for session_id in (stored.id, imported.id, loaded.id):
+        assert server.client.attach(session_id).state_dict() == expected
