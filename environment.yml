@@ -26,6 +26,8 @@ dependencies:
   - openblas=0.3.34=*pthreads*
   - cli11=2.7
   - nlohmann_json=3.12
+  - libsqlite=3
+  - openssl=3
   - tbb-devel=2022
   - zlib=1.3
   # Tests and linters.
