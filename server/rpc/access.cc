@@ -31,7 +31,7 @@ std::string Sha256(std::string_view text) {
   return digest;
 }
 
-std::string_view View(grpc::string_ref text) { return {text.data(), text.size()}; }
+std::string_view View(const grpc::string_ref& text) { return {text.data(), text.size()}; }
 
 // gRPC would start with a key that is another certificate's, and then fail every handshake.
 bool IsPair(const std::string& cert_file, const std::string& key_file) {

@@ -43,9 +43,12 @@ class Reply {
   // Ends the call, and returns false, unless its caller is known.
   bool Authenticate(Access& access) {
     absl::StatusOr<std::string> found = access.Identify(*context_);
-    if (found.ok()) identity_ = *std::move(found);
-    if (!found.ok()) Send(found.status());
-    return found.ok();
+    if (!found.ok()) {
+      Send(found.status());
+      return false;
+    }
+    identity_ = *std::move(found);
+    return true;
   }
 
   // Counts the response against its client until gRPC has sent it.
