@@ -35,11 +35,11 @@ class Server:
 
 
 @contextlib.contextmanager
-def serve(device: str) -> Iterator[Server]:
+def serve(device: str, *more_flags: str) -> Iterator[Server]:
     with tempfile.TemporaryDirectory() as directory:
         unix = f"unix:{directory}/fp8d"
         flags = [f"--listen=127.0.0.1:0,{unix}", "--metrics_listen=127.0.0.1:0", "--minloglevel=1"]
-        command = [str(BIN_DIR / "fp8d"), f"--device={device}", *flags]
+        command = [str(BIN_DIR / "fp8d"), f"--device={device}", *flags, *more_flags]
         with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
             try:
                 assert process.stdout is not None

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import re
-import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import torch
 
-from bench import BIN_DIR
+from bench.clients import serve
 from fp8d.v1 import buffer_pb2, run_pb2, service_pb2_grpc, session_pb2, tensor_pb2
 
 _CHUNK_BYTES = 2 << 20
@@ -67,15 +65,8 @@ class Session:
 
 @contextlib.contextmanager
 def open_session(device: str, *more_flags: str) -> Iterator[Session]:
-    flags = ["--listen=127.0.0.1:0", "--metrics_listen=", f"--device={device}", "--minloglevel=1"]
-    command = [str(BIN_DIR / "fp8d"), *flags, *more_flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout is not None
-            ready = re.search(r"listen=(\S+)", server.stdout.readline())
-            if ready is None:
-                raise RuntimeError("fp8d did not start")
-            with grpc.insecure_channel(ready[1], [("grpc.enable_http_proxy", 0)]) as channel:
-                yield Session(service_pb2_grpc.Fp8ServiceStub(channel))
-        finally:
-            server.terminate()
+    with (
+        serve(device, *more_flags) as server,
+        grpc.insecure_channel(server.tcp, [("grpc.enable_http_proxy", 0)]) as channel,
+    ):
+        yield Session(service_pb2_grpc.Fp8ServiceStub(channel))
