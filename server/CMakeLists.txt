@@ -16,8 +16,8 @@ target_link_libraries(fp8d_session PUBLIC
 target_include_directories(fp8d_session SYSTEM PRIVATE ${SQLite3_INCLUDE_DIRS})
 
 add_library(fp8d_engine STATIC
-  engine/buffer.cc engine/cast_plan.cc engine/chunks.cc engine/device.cc engine/engine.cc
-  engine/execute.cc engine/memory_pool.cc
+  engine/buffer.cc engine/cast_plan.cc engine/chunks.cc engine/device.cc engine/drain.cc
+  engine/engine.cc engine/execute.cc engine/memory_pool.cc engine/replies.cc
   engine/op_buffer.cc engine/op_quantize.cc engine/op_scaling.cc engine/planner.cc
   engine/retry.cc engine/scheduler.cc engine/sessions.cc engine/shared_pool.cc
   engine/source_plan.cc engine/tensor.cc engine/warm_up.cc

@@ -71,8 +71,8 @@ ABSL_FLAG(std::string, log_format, "text", "text or json.");
 ABSL_FLAG(std::string, device, "auto",
           "auto, cpu or cuda:N[,N...]. auto takes cuda:0 if it has FP8, and else the CPU.");
 ABSL_FLAG(uint16_t, cpu_threads, 0, "The most threads for the CPU back end; 0 for one a core.");
-ABSL_FLAG(absl::Duration, shutdown_grace, absl::Seconds(10),
-          "How long calls in flight may go on after SIGTERM or SIGINT.");
+ABSL_FLAG(absl::Duration, shutdown_grace, absl::Seconds(30),
+          "How long sessions may take to drain, and calls to end, after SIGTERM.");
 
 ABSL_FLAG(Bytes, max_message_bytes, {kDefaults.max_message_bytes},
           "The size of a request, and of the tensors in a response.");
@@ -96,6 +96,8 @@ ABSL_FLAG(Bytes, max_pinned_bytes, {kDefaults.max_pinned_bytes},
           "Host memory for each device's inputs, results and chunks; pinned for a GPU.");
 ABSL_FLAG(Bytes, max_unread_bytes, {kDefaults.max_unread_bytes},
           "Response bytes that one client may leave unread before its calls are refused.");
+ABSL_FLAG(Bytes, max_kept_bytes, {kDefaults.max_kept_bytes},
+          "Responses that are kept in case their calls are sent again.");
 ABSL_FLAG(Bytes, max_shared_bytes, {kDefaults.max_shared_bytes},
           "Host memory that each device's sessions share with their clients.");
 ABSL_FLAG(uint64_t, max_shared_buffers, kDefaults.max_shared_buffers,
@@ -147,6 +149,7 @@ absl::StatusOr<CommandLine> ParseCommandLine(int argc, char** argv) {
                       .max_device_bytes = GetFlag(FLAGS_max_device_bytes).value,
                       .max_pinned_bytes = GetFlag(FLAGS_max_pinned_bytes).value,
                       .max_unread_bytes = GetFlag(FLAGS_max_unread_bytes).value,
+                      .max_kept_bytes = GetFlag(FLAGS_max_kept_bytes).value,
                       .max_shared_bytes = GetFlag(FLAGS_max_shared_bytes).value,
                       .max_shared_buffers = GetFlag(FLAGS_max_shared_buffers),
                       .max_receive_time = GetFlag(FLAGS_max_receive_time),

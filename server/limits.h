@@ -27,6 +27,7 @@ struct Limits {
   uint64_t max_device_bytes = 0;
   uint64_t max_pinned_bytes = uint64_t{8} << 30;
   uint64_t max_unread_bytes = uint64_t{256} << 20;
+  uint64_t max_kept_bytes = uint64_t{2} << 30;
   uint64_t max_shared_bytes = uint64_t{16} << 30;
   uint64_t max_shared_buffers = 2048;
   absl::Duration max_receive_time = absl::Seconds(20);

@@ -2,6 +2,7 @@
 #include <semaphore.h>
 #include <sys/resource.h>
 
+#include <atomic>
 #include <csignal>
 #include <iostream>
 
@@ -10,6 +11,8 @@
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
+#include "absl/time/clock.h"
+#include "server/clock.h"
 #include "server/flags.h"
 #include "server/json_log.h"
 #include "server/server.h"
@@ -19,6 +22,23 @@ namespace {
 
 // Posted to stop the server. The BLAS starts threads before main(), so any thread may get a signal.
 sem_t stop;
+// Whether the last post came from SIGTERM.
+std::atomic<bool> terminated = false;
+
+void OnSignal(int signal) {
+  terminated = signal == SIGTERM;
+  sem_post(&stop);
+}
+
+// Waits for the sessions, until the grace has passed or `stop` is posted again.
+void Drain(Server& server, absl::Duration grace) {
+  const absl::Duration end = MonotonicNow() + grace;
+  LOG(INFO) << "draining";
+  server.Drain(grace / 2);
+  while (server.Undrained() > 0 && MonotonicNow() < end && sem_trywait(&stop) != 0) {
+    absl::SleepFor(absl::Milliseconds(20));
+  }
+}
 
 // Returns when the server has stopped: cleanly on a signal, or with the error of its device or
 // disk.
@@ -29,7 +49,7 @@ absl::Status Serve(int argc, char** argv) {
   if (command_line.json_log) LogAsJson();
 
   sem_init(&stop, 0, 0);
-  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, [](int) { sem_post(&stop); });
+  for (const int signal : {SIGINT, SIGTERM}) std::signal(signal, OnSignal);
   for (const int signal : {SIGPIPE, SIGXFSZ}) std::signal(signal, SIG_IGN);
   // Calls free and take again blocks of a few MiB. By default, malloc would hand those back to the
   // kernel and fault them in anew each time.
@@ -56,8 +76,10 @@ absl::Status Serve(int argc, char** argv) {
 
   while (sem_wait(&stop) != 0) {
   }
+  const absl::Duration end = MonotonicNow() + command_line.shutdown_grace;
+  if (terminated) Drain(*server, command_line.shutdown_grace);
   LOG(INFO) << "stopping";
-  server->Shutdown(command_line.shutdown_grace);
+  server->Shutdown(end - MonotonicNow());
   server.reset();
   return failure;
 }

@@ -26,6 +26,7 @@ namespace {
 constexpr char kServiceName[] = "fp8d.v1.Fp8Service";
 constexpr uint64_t kReceiveHeadroom = uint64_t{4} << 30;
 constexpr int kKeepAliveMilliseconds = 60'000;
+constexpr int kMinPingMilliseconds = 5'000;
 
 class RunningServer final : public Server {
  public:
@@ -64,6 +65,12 @@ class RunningServer final : public Server {
     ABSL_RETURN_IF_ERROR(StartGrpc());
     return options_.health_listen.empty() ? absl::OkStatus() : StartHealth();
   }
+
+  void Drain(absl::Duration patience) override {
+    engine_->sessions().drain().Start(patience);
+    FailHealth();
+  }
+  size_t Undrained() override { return engine_->sessions().Undrained(); }
 
   void Shutdown(absl::Duration grace) override { Stop(grace); }
 
@@ -120,6 +127,9 @@ class RunningServer final : public Server {
     // hours.
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, kKeepAliveMilliseconds);
     builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, kKeepAliveMilliseconds);
+    // Clients ping too, to notice that the server's machine has vanished in mid-call.
+    builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
+                               kMinPingMilliseconds);
     addresses_ = options_.listen;
     for (std::string_view path : addresses_) {
       if (!absl::ConsumePrefix(&path, "unix:")) continue;

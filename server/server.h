@@ -47,6 +47,12 @@ class Server {
   // Shuts down with no grace, unless Shutdown() has run.
   virtual ~Server() = default;
 
+  // Fails health, opens no more sessions, and pauses each once it has no passes open, or else after
+  // `patience`. Call it once.
+  virtual void Drain(absl::Duration patience) = 0;
+  // The sessions that have yet to be paused, or to be moved by their clients.
+  virtual size_t Undrained() = 0;
+
   // Fails health, refuses new calls, and gives the calls in flight `grace` to end.
   virtual void Shutdown(absl::Duration grace) = 0;
 

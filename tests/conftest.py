@@ -90,7 +90,8 @@ class Server:
         return ready.groups()
 
     def _terminate(self):
-        self.process.terminate()
+        # SIGTERM would wait for the passes that tests leave open.
+        self.process.send_signal(signal.SIGINT)
         try:
             self.process.wait(STOP_SECONDS)
         except subprocess.TimeoutExpired:

@@ -14,6 +14,8 @@ namespace {
 constexpr absl::Duration kHousekeepingPeriod = absl::Milliseconds(250);
 // Longer than the pauses of a training run, such as for a checkpoint.
 constexpr absl::Duration kIdleMemoryLife = absl::Minutes(2);
+// Longer than clients go on retrying.
+constexpr absl::Duration kReplyLife = absl::Minutes(10);
 
 std::vector<std::string> Names(const std::vector<std::unique_ptr<Device>>& devices) {
   std::vector<std::string> names;
@@ -52,8 +54,10 @@ void Engine::Submit(Call call, Done done) {
     if (!found.ok()) return std::move(done)(found.status());
     session = *std::move(found);
   }
+  absl::StatusOr<Drain::Ticket> ticket = sessions_.drain().Admit(call, session);
+  if (!ticket.ok()) return std::move(done)(ticket.status());
   Scheduler& scheduler = *schedulers_[session != nullptr ? session->device : LeastBusyDevice()];
-  scheduler.Submit({std::move(call), std::move(done), std::move(session)});
+  scheduler.Submit({std::move(call), std::move(done), std::move(session), *std::move(ticket)});
 }
 
 absl::Status Engine::CheckTurn(const Call& call) const {
@@ -71,6 +75,12 @@ void Engine::Run(std::span<Task> tasks, size_t device, size_t lane) {
       task.outcome = std::move(refusal);
       continue;
     }
+    if (task.call.id) {
+      if (auto answer = task.session->replies.Begin(task.call)) {
+        task.outcome = *std::move(answer);
+        continue;
+      }
+    }
     wanted.push_back(&task);
     calls.push_back({task.call, task.session.get()});
   }
@@ -86,6 +96,10 @@ void Engine::Run(std::span<Task> tasks, size_t device, size_t lane) {
     for (size_t i = 0; i < wanted.size(); ++i) wanted[i]->outcome = std::move(outcomes[i]);
   }
   Account(wanted, device, start);
+  for (const Task* task : wanted) {
+    if (!task->call.id || !task->outcome.ok()) continue;
+    task->session->replies.End(task->call, *task->outcome, reply_budget_);
+  }
 }
 
 void Engine::Account(std::span<Task* const> tasks, size_t device, absl::Duration start) {
@@ -121,6 +135,7 @@ void Engine::Housekeep() {
   while (!stopping_.WaitForNotificationWithTimeout(kHousekeepingPeriod)) {
     metrics_.CountExpiredSessions(sessions_.Sweep());
     sessions_.Compact();
+    sessions_.TrimReplies(kReplyLife);
     for (const auto& device : devices_) device->Trim(kIdleMemoryLife);
   }
 }

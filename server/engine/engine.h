@@ -49,6 +49,7 @@ class Engine {
   Metrics& metrics_;
   const FailureHandler on_failure_;
   std::atomic<bool> failed_ = false;
+  ReplyBudget reply_budget_{limits_.max_kept_bytes};
   Sessions sessions_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::vector<std::unique_ptr<Scheduler>> schedulers_;  // One a device.

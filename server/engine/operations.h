@@ -315,6 +315,12 @@ using Result =
                  op::Forward::Result, op::Backward::Result, op::FetchGradients::Result,
                  op::DropHandles::Result, Counts, LayerInfo, op::CreateBuffer::Result, absl::Cord>;
 
+// The metadata "fp8d-call-id".
+struct CallId {
+  uint64_t caller = 0;
+  uint64_t number = 0;
+};
+
 struct Call {
   // Empty for none.
   std::string session_id;
@@ -326,6 +332,8 @@ struct Call {
   std::string client;
   // Tells a retry from another call, if the call ends with a Step.
   uint32_t digest = 0;
+  // Only with a session, and not for a chunk.
+  std::optional<CallId> id;
   // The request's size, which it holds until it ends.
   uint64_t bytes = 0;
   // Optional. An error from it, when the call's turn comes, ends the call.

@@ -180,6 +180,7 @@ void Scheduler::RunNext(CallClass call_class) {
     own.idle_lanes.push_back(lane);
   }
   for (Task& task : tasks) {
+    task.ticket = nullptr;
     task.session = nullptr;
     std::move(task.done)(task.outcome);
   }

@@ -16,6 +16,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "server/clock.h"
+#include "server/engine/drain.h"
 #include "server/engine/operations.h"
 #include "server/engine/session.h"
 
@@ -35,6 +36,7 @@ struct Task {
   Call call;
   Done done;
   std::shared_ptr<Session> session;
+  Drain::Ticket ticket;
   CallClass call_class = Classify(call, session.get());
   absl::Duration since = MonotonicNow();
   // Set by the scheduler's runner.

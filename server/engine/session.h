@@ -13,6 +13,7 @@
 #include "server/engine/buffer.h"
 #include "server/engine/layers/layer.h"
 #include "server/engine/region.h"
+#include "server/engine/replies.h"
 #include "server/session/scaling_state.h"
 #include "server/session/store.h"
 
@@ -97,6 +98,7 @@ struct Session {
   const size_t device;
   Store* const store;
   const Account account = std::make_shared<Account::element_type>(0);
+  Replies replies;
 
   absl::Mutex mutex;
   ScalingState scaling;
@@ -106,6 +108,13 @@ struct Session {
   Named<const Layer> layers;
   Named<const Handle> handles;
   Named<Buffer> buffers;
+
+  // For the Drain, which holds the mutex. The counts are of calls that are queued or running.
+  int calls = 0;
+  int transfers = 0;
+  absl::Duration last_call = -absl::InfiniteDuration();
+  bool movable = false;
+  bool paused = false;
 };
 
 }  // namespace fp8d

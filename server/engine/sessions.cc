@@ -48,7 +48,11 @@ absl::Status Sessions::Restore(const std::string& directory) {
 }
 
 absl::StatusOr<SessionSummary> Sessions::Open(const Snapshot& state, const Request& request) {
-  const auto& [lease_seconds, label, device, owner] = request;
+  const auto& [lease_seconds, label, device, owner, id] = request;
+  ABSL_RETURN_IF_ERROR(drain_.CheckOpen());
+  if (!id.empty() && !IsRandomId(id)) {
+    return Invalid("session_id is ", Quote(id), ", but must be one that a server has given out");
+  }
   ABSL_RETURN_IF_ERROR(Validate(state, limits_));
   ABSL_RETURN_IF_ERROR(
       CheckLimit("bytes in the label", label.size(), limits_.max_name_bytes, "max_name_bytes"));
@@ -64,15 +68,30 @@ absl::StatusOr<SessionSummary> Sessions::Open(const Snapshot& state, const Reque
                      absl::FormatDuration(limits_.max_lease), " (--max_lease)"));
   }
   ABSL_ASSIGN_OR_RETURN(const size_t index, ChooseDevice(device));
-  const SessionHead head{RandomId(), owner, label, devices_[index], length};
+  const SessionHead head{id.empty() ? RandomId() : id, owner, label, devices_[index], length};
+  ABSL_ASSIGN_OR_RETURN(const auto lease, Add(head, index, state));
+  // A session that moves is about to be deleted where its steps were stored.
+  ABSL_RETURN_IF_ERROR(!id.empty() && stored() ? store_.load()->Sync() : absl::OkStatus());
+  return Summarize(lease);
+}
+
+absl::StatusOr<LeaseTable<Session>::Lease> Sessions::Add(const SessionHead& head, size_t device,
+                                                         const Snapshot& state) {
   Store* const store = store_;
-  const auto session = std::make_shared<Session>(head, index, state, store);
+  const auto session = std::make_shared<Session>(head, device, state, store);
+  const absl::MutexLock lock(ids_mutex_);
+  const auto is_same = [&](const std::weak_ptr<Session>& ending) {
+    const std::shared_ptr<Session> other = ending.lock();
+    return other != nullptr && other->id == head.id;
+  };
+  if (table_.Contains(head.id) || std::ranges::any_of(ending_, is_same)) {
+    return absl::AlreadyExistsError(absl::StrCat("session ", Quote(head.id), " is on this server"));
+  }
   ABSL_RETURN_IF_ERROR(store != nullptr ? store->Add(head, session->scaling.Export())
                                         : absl::OkStatus());
-  const auto lease = table_.Add(head.id, session, length);
-  if (lease.ok()) return Summarize(*lease);
-  if (store != nullptr) store->Remove(head.id).IgnoreError();
-  return lease.status();
+  auto lease = table_.Add(head.id, session, head.lease);
+  if (!lease.ok() && store != nullptr) store->Remove(head.id).IgnoreError();
+  return lease;
 }
 
 absl::Status Sessions::CheckOwner(std::string_view id, std::string_view owner) {
@@ -82,7 +101,11 @@ absl::Status Sessions::CheckOwner(std::string_view id, std::string_view owner) {
 }
 
 absl::Status Sessions::Delete(std::string_view id) {
+  // Its memory is freed after the lock is released.
+  ABSL_ASSIGN_OR_RETURN(const auto lease, table_.Find(id));
+  const absl::MutexLock lock(ids_mutex_);
   ABSL_RETURN_IF_ERROR(table_.Remove(id));
+  ending_.push_back(lease.session);
   Forget(id);
   return absl::OkStatus();
 }
@@ -127,7 +150,8 @@ SessionSummary Sessions::Summarize(const LeaseTable<Session>::Lease& lease) cons
           .slot_count = session.scaling.slot_count(),
           .layer_count = session.layers.size(),
           .handle_count = session.handles.size(),
-          .memory_bytes = *session.account};
+          .memory_bytes = *session.account,
+          .paused = drain_.IsPaused(session)};
 }
 
 absl::StatusOr<SessionDetail> Sessions::Get(std::string_view id, bool all_slots,
@@ -159,8 +183,12 @@ std::vector<SessionSummary> Sessions::List(std::string_view owner) {
   return summaries;
 }
 
-absl::StatusOr<SessionSummary> Sessions::Renew(std::string_view id) {
+absl::StatusOr<SessionSummary> Sessions::Renew(std::string_view id, std::optional<bool> movable) {
   ABSL_ASSIGN_OR_RETURN(const auto lease, table_.Renew(id));
+  if (movable) {
+    const absl::MutexLock lock(lease.session->mutex);
+    lease.session->movable = *movable;
+  }
   return Summarize(lease);
 }
 
@@ -175,8 +203,20 @@ absl::StatusOr<std::shared_ptr<Session>> Sessions::Acquire(std::string_view id) 
   return std::move(lease.session);
 }
 
+size_t Sessions::Undrained() {
+  return std::ranges::count_if(table_.List(),
+                               [&](const auto& lease) { return drain_.WaitsFor(*lease.session); });
+}
+
+void Sessions::TrimReplies(absl::Duration age) {
+  for (const auto& lease : table_.List()) lease.session->replies.Trim(age);
+}
+
 size_t Sessions::Sweep() {
-  const auto expired = table_.TakeExpired();
+  std::vector<std::shared_ptr<Session>> expired;  // Freed after the lock is released.
+  const absl::MutexLock lock(ids_mutex_);
+  std::erase_if(ending_, [](const auto& ending) { return ending.expired(); });
+  expired = table_.TakeExpired();
   for (const auto& session : expired) {
     Forget(session->id);
     // Not its id, which grants access for as long as the store has it.

@@ -3,11 +3,13 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "server/engine/drain.h"
 #include "server/engine/session.h"
 #include "server/limits.h"
 #include "server/session/lease_table.h"
@@ -27,6 +29,7 @@ struct SessionSummary {
   uint64_t layer_count = 0;
   uint64_t handle_count = 0;
   uint64_t memory_bytes = 0;
+  bool paused = false;
 };
 
 struct SessionDetail {
@@ -51,6 +54,8 @@ class Sessions {
     // Empty takes the one that has the fewest sessions.
     std::string device;
     std::string owner;
+    // Empty takes a new one.
+    std::string id;
   };
   absl::StatusOr<SessionSummary> Open(const Snapshot& state, const Request& request);
   // To all but its owner, a session does not exist. Other faults are left to the request itself.
@@ -58,7 +63,7 @@ class Sessions {
   absl::StatusOr<SessionDetail> Get(std::string_view id, bool all_slots,
                                     const std::vector<std::string>& slots);
   std::vector<SessionSummary> List(std::string_view owner);
-  absl::StatusOr<SessionSummary> Renew(std::string_view id);
+  absl::StatusOr<SessionSummary> Renew(std::string_view id, std::optional<bool> movable = {});
   absl::Status Delete(std::string_view id);
   absl::StatusOr<Snapshot> Export(std::string_view id);
 
@@ -68,10 +73,19 @@ class Sessions {
   size_t Sweep();
   // Gives a new snapshot to each stored session whose journal has outgrown its last.
   void Compact();
+  void TrimReplies(absl::Duration age);
   size_t size() const { return table_.size(); }
+  bool stored() const { return store_ != nullptr; }
+
+  Drain& drain() { return drain_; }
+  const Drain& drain() const { return drain_; }
+  // The number of sessions that the drain still waits for.
+  size_t Undrained();
 
  private:
   SessionSummary Summarize(const LeaseTable<Session>::Lease& lease) const;
+  absl::StatusOr<LeaseTable<Session>::Lease> Add(const SessionHead& head, size_t device,
+                                                 const Snapshot& state);
   void Forget(std::string_view id);
   absl::StatusOr<size_t> ChooseDevice(std::string_view name);
 
@@ -80,6 +94,11 @@ class Sessions {
   std::unique_ptr<Store> owned_store_;
   // The same, for Sweep() and Compact(), which may run during Restore().
   std::atomic<Store*> store_ = nullptr;
+  Drain drain_;
+  // Held to open or end a session, so that the table and the store agree on an id that is reused.
+  absl::Mutex ids_mutex_;
+  // Deleted, but perhaps with calls in flight, which would write to the store under their ids.
+  std::vector<std::weak_ptr<Session>> ending_ ABSL_GUARDED_BY(ids_mutex_);
   LeaseTable<Session> table_;
 };
 

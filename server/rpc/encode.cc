@@ -253,6 +253,7 @@ void Encode(const SessionSummary& summary, v1::Session& session) {
   session.set_layer_count(summary.layer_count);
   session.set_handle_count(summary.handle_count);
   session.set_memory_bytes(summary.memory_bytes);
+  session.set_paused(summary.paused);
 }
 
 void Encode(const SessionDetail& detail, v1::GetSessionResponse& response) {

@@ -7,6 +7,7 @@
 #include <grpcpp/support/server_callback.h>
 
 #include <functional>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -24,6 +25,12 @@
 namespace fp8d::rpc {
 
 using Context = grpc::CallbackServerContext;
+
+inline std::optional<std::string_view> FindMetadata(const Context& context, const char* key) {
+  const auto found = context.client_metadata().find(key);
+  if (found == context.client_metadata().end()) return std::nullopt;
+  return std::string_view(found->second.data(), found->second.size());
+}
 
 // Ends one call: the one place where a status is counted and turned into gRPC's.
 class Reply {
@@ -104,10 +111,8 @@ class MeteredReply final : public Reply, public grpc::ServerBidiReactor<Request,
                Intake& intake, Handler handler)
       : Reply(context, method, metrics), intake_(intake), handler_(std::move(handler)) {
     if (!Authenticate(access)) return;
-    const auto& metadata = context->client_metadata();
-    if (const auto found = metadata.find(kSizeKey);
-        found != metadata.end() && !absl::SimpleAtoi({found->second.data(), found->second.size()},
-                                                     &place_.declared.emplace())) {
+    if (const auto size = FindMetadata(*context, kSizeKey);
+        size && !absl::SimpleAtoi(*size, &place_.declared.emplace())) {
       Send(Invalid("the metadata ", kSizeKey, " must be a number of bytes"));
       return;
     }

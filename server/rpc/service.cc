@@ -5,11 +5,13 @@
 #include <type_traits>
 #include <utility>
 
+#include "absl/strings/str_split.h"
 #include "fp8d/v1/service.grpc.pb.h"
 #include "server/errors.h"
 #include "server/rpc/decode.h"
 #include "server/rpc/encode.h"
 #include "server/rpc/reactors.h"
+#include "server/session/random_id.h"
 
 namespace fp8d::rpc {
 namespace {
@@ -26,6 +28,19 @@ absl::Status CheckPeer(const Request& request, const Context& context) {
     }
   }
   return absl::OkStatus();
+}
+
+absl::StatusOr<std::optional<CallId>> FindCallId(const Context& context) {
+  const std::optional<std::string_view> text = FindMetadata(context, "fp8d-call-id");
+  if (!text) return std::nullopt;
+  const std::pair<std::string_view, std::string_view> parts =
+      absl::StrSplit(*text, absl::MaxSplits('.', 1));
+  CallId id;
+  if (absl::SimpleAtoi(parts.first, &id.caller) && absl::SimpleAtoi(parts.second, &id.number)) {
+    return id;
+  }
+  return Invalid("the metadata fp8d-call-id is ", Quote(*text),
+                 ", but must be two numbers with a dot between");
 }
 
 class Service final : public v1::Fp8Service::Service {
@@ -82,6 +97,12 @@ class Service final : public v1::Fp8Service::Service {
   template <typename Request, typename Response>
   void Dispatch(Route<Request, Response> route, Reply& reply, const Request& request,
                 Response& response) {
+    if (FindMetadata(reply.context(), "fp8d-instance").value_or(instance_id_) != instance_id_) {
+      return reply.Send(WithReason(
+          "OTHER_INSTANCE",
+          absl::FailedPreconditionError("the server has restarted, or is not the one that this "
+                                        "call is for, and did not run it")));
+    }
     if constexpr (requires { request.session_id(); }) {
       const absl::Status owned =
           engine_.sessions().CheckOwner(request.session_id(), reply.identity());
@@ -124,12 +145,17 @@ class Service final : public v1::Fp8Service::Service {
     } else {
       status = Handle(request, response, reply.identity());
     }
-    if constexpr (std::is_same_v<Request, v1::CreateSessionRequest> ||
-                  std::is_same_v<Request, v1::ImportSessionRequest>) {
-      reply.UndoIfUnheard(
-          [this, id = response.session().id()] { engine_.sessions().Delete(id).IgnoreError(); });
+    if constexpr (std::is_same_v<Request, v1::CreateSessionRequest>) {
+      DeleteIfUnheard(reply, response.session());
+    } else if constexpr (std::is_same_v<Request, v1::ImportSessionRequest>) {
+      // A client that gave the id may find the session, and go on with it, before this call ends.
+      if (request.session_id().empty()) DeleteIfUnheard(reply, response.session());
     }
     reply.Send(status);
+  }
+
+  void DeleteIfUnheard(Reply& reply, const v1::Session& session) {
+    reply.UndoIfUnheard([this, id = session.id()] { engine_.sessions().Delete(id).IgnoreError(); });
   }
 
   template <typename Request, typename Response>
@@ -155,6 +181,9 @@ class Service final : public v1::Fp8Service::Service {
     } else {
       call.operations.emplace_back(*std::move(decoded));
     }
+    const absl::StatusOr<std::optional<CallId>> id = FindCallId(*context);
+    if (!id.ok()) return reply.Send(id.status());
+    if (!call.session_id.empty() && !call.chunk) call.id = *id;
     engine_.Submit(std::move(call), [&, client](const absl::StatusOr<Outcome>& outcome) {
       if (!outcome.ok()) return reply.Send(outcome.status());
       if constexpr (kIsRun) {
@@ -163,9 +192,9 @@ class Service final : public v1::Fp8Service::Service {
         Encode(outcome->results.front(), response);
       }
       if constexpr (std::is_same_v<Request, v1::CreateBufferRequest>) {
-        reply.UndoIfUnheard([this, client, id = response.buffer_id()] {
+        reply.UndoIfUnheard([this, client, buffer = response.buffer_id()] {
           engine_.Submit(
-              {.session_id = client, .operations = {op::DeleteBuffer{id}}, .client = client},
+              {.session_id = client, .operations = {op::DeleteBuffer{buffer}}, .client = client},
               [](const auto&) {});
         });
       }
@@ -188,6 +217,9 @@ class Service final : public v1::Fp8Service::Service {
 
   absl::Status Handle(const v1::GetServerInfoRequest&, v1::GetServerInfoResponse& response) {
     response.set_version(FP8D_VERSION);
+    response.set_instance_id(instance_id_);
+    response.set_draining(engine_.sessions().drain().started());
+    response.set_stores_sessions(engine_.sessions().stored());
     Encode(engine_.gauges(), engine_.limits(), response);
     return absl::OkStatus();
   }
@@ -205,9 +237,10 @@ class Service final : public v1::Fp8Service::Service {
                       const std::string& owner) {
     if (!request.has_state()) return Invalid("the state is missing");
     ABSL_ASSIGN_OR_RETURN(const Snapshot state, Decode(request.state(), engine_.limits()));
-    return SetSession(engine_.sessions().Open(state, {request.lease_seconds(), request.label(),
-                                                      request.device(), owner}),
-                      response);
+    return SetSession(
+        engine_.sessions().Open(state, {request.lease_seconds(), request.label(), request.device(),
+                                        owner, request.session_id()}),
+        response);
   }
 
   absl::Status Handle(const v1::GetSessionRequest& request, v1::GetSessionResponse& response) {
@@ -227,7 +260,8 @@ class Service final : public v1::Fp8Service::Service {
   }
 
   absl::Status Handle(const v1::RenewSessionRequest& request, v1::RenewSessionResponse& response) {
-    return SetSession(engine_.sessions().Renew(request.session_id()), response);
+    const auto movable = request.has_movable() ? std::optional(request.movable()) : std::nullopt;
+    return SetSession(engine_.sessions().Renew(request.session_id(), movable), response);
   }
 
   absl::Status Handle(const v1::DeleteSessionRequest& request, v1::DeleteSessionResponse&) {
@@ -241,6 +275,7 @@ class Service final : public v1::Fp8Service::Service {
     return absl::OkStatus();
   }
 
+  const std::string instance_id_ = RandomId();
   Engine& engine_;
   Access& access_;
   Metrics& metrics_;

@@ -103,6 +103,12 @@ class LeaseTable {
     return taken;
   }
 
+  // Also if it has expired, until it is taken.
+  bool Contains(std::string_view id) const {
+    const absl::MutexLock lock(mutex_);
+    return entries_.contains(id);
+  }
+
   size_t size() const {
     const absl::MutexLock lock(mutex_);
     return entries_.size();

@@ -4,6 +4,7 @@
 #include <unistd.h>
 
 #include <string>
+#include <string_view>
 
 #include "absl/log/check.h"
 #include "absl/strings/escaping.h"
@@ -15,6 +16,10 @@ inline std::string RandomId() {
   char bytes[16];
   PCHECK(getentropy(bytes, sizeof bytes) == 0);
   return absl::BytesToHexString({bytes, sizeof bytes});
+}
+
+inline bool IsRandomId(std::string_view id) {
+  return id.size() == 32 && id.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
 
 }  // namespace fp8d

@@ -61,13 +61,19 @@ class Limits(_message.Message):
     def __init__(self, max_message_bytes: _Optional[int] = ..., max_call_tensors: _Optional[int] = ..., max_call_operations: _Optional[int] = ..., max_rank: _Optional[int] = ..., max_name_bytes: _Optional[int] = ..., max_history_len: _Optional[int] = ..., max_slots: _Optional[int] = ..., max_sessions: _Optional[int] = ..., max_session_bytes: _Optional[int] = ..., max_queued_bytes: _Optional[int] = ..., max_lease_seconds: _Optional[float] = ..., max_session_objects: _Optional[int] = ..., max_unread_bytes: _Optional[int] = ..., max_shared_buffers: _Optional[int] = ...) -> None: ...
 
 class GetServerInfoResponse(_message.Message):
-    __slots__ = ("version", "devices", "limits", "session_count")
+    __slots__ = ("version", "devices", "limits", "session_count", "instance_id", "draining", "stores_sessions")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
     LIMITS_FIELD_NUMBER: _ClassVar[int]
     SESSION_COUNT_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_ID_FIELD_NUMBER: _ClassVar[int]
+    DRAINING_FIELD_NUMBER: _ClassVar[int]
+    STORES_SESSIONS_FIELD_NUMBER: _ClassVar[int]
     version: str
     devices: _containers.RepeatedCompositeFieldContainer[Device]
     limits: Limits
     session_count: int
-    def __init__(self, version: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., session_count: _Optional[int] = ...) -> None: ...
+    instance_id: str
+    draining: bool
+    stores_sessions: bool
+    def __init__(self, version: _Optional[str] = ..., devices: _Optional[_Iterable[_Union[Device, _Mapping]]] = ..., limits: _Optional[_Union[Limits, _Mapping]] = ..., session_count: _Optional[int] = ..., instance_id: _Optional[str] = ..., draining: bool = ..., stores_sessions: bool = ...) -> None: ...

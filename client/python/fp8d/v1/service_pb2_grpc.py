@@ -17,14 +17,23 @@ class Fp8ServiceStub(object):
     INVALID_ARGUMENT    the request is malformed, or asks for an unsupported combination
     NOT_FOUND           no such session, slot, layer, buffer or handle. For a session whose lease
     ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
-    ALREADY_EXISTS      the layer's name is taken
-    ABORTED             the call's step is not the session's open step
-    FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
-    last, the trailer "fp8d-reason" is "STALE_HANDLE"
-    RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If the call may succeed
-    once others have ended, the trailer "fp8d-reason" is "BUSY"
+    ALREADY_EXISTS      the layer's name, or the imported session's id, is taken
+    ABORTED             the call's step is not the session's open step; or, with the reason
+    "ALREADY_COMMITTED" or "ALREADY_APPLIED", a retry's results are gone
+    FAILED_PRECONDITION a chunk is missing, or memory cannot be shared; or the reason is
+    "STALE_HANDLE" or "OTHER_INSTANCE"
+    RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If
+    the call may succeed once others have ended, the reason is "BUSY"
     UNAUTHENTICATED     the bearer token is missing or unknown
-    UNAVAILABLE         the server is stopping, or its device or disk has failed
+    UNAVAILABLE         the server's device or disk has failed; or, with the reason "DRAINING", it
+    is stopping and did not run the call
+
+    Two optional metadata make a call safe to send again (docs/recovery.md):
+    "fp8d-instance"  GetServerInfo's `instance_id`. Any other process refuses the call, with the
+    reason "OTHER_INSTANCE", since it lacks the session's layers and buffers
+    "fp8d-call-id"   "CALLER.NUMBER", both in decimal and under 2^64. A caller is a random number
+    that has one call of a session under way at a time, and numbers its calls
+    upwards. The same call, sent again under its id, takes effect once
 
     The server receives only a few tensor-carrying requests of unknown size at a time, since each may
     be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
@@ -176,14 +185,23 @@ class Fp8ServiceServicer(object):
     INVALID_ARGUMENT    the request is malformed, or asks for an unsupported combination
     NOT_FOUND           no such session, slot, layer, buffer or handle. For a session whose lease
     ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
-    ALREADY_EXISTS      the layer's name is taken
-    ABORTED             the call's step is not the session's open step
-    FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
-    last, the trailer "fp8d-reason" is "STALE_HANDLE"
-    RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If the call may succeed
-    once others have ended, the trailer "fp8d-reason" is "BUSY"
+    ALREADY_EXISTS      the layer's name, or the imported session's id, is taken
+    ABORTED             the call's step is not the session's open step; or, with the reason
+    "ALREADY_COMMITTED" or "ALREADY_APPLIED", a retry's results are gone
+    FAILED_PRECONDITION a chunk is missing, or memory cannot be shared; or the reason is
+    "STALE_HANDLE" or "OTHER_INSTANCE"
+    RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If
+    the call may succeed once others have ended, the reason is "BUSY"
     UNAUTHENTICATED     the bearer token is missing or unknown
-    UNAVAILABLE         the server is stopping, or its device or disk has failed
+    UNAVAILABLE         the server's device or disk has failed; or, with the reason "DRAINING", it
+    is stopping and did not run the call
+
+    Two optional metadata make a call safe to send again (docs/recovery.md):
+    "fp8d-instance"  GetServerInfo's `instance_id`. Any other process refuses the call, with the
+    reason "OTHER_INSTANCE", since it lacks the session's layers and buffers
+    "fp8d-call-id"   "CALLER.NUMBER", both in decimal and under 2^64. A caller is a random number
+    that has one call of a session under way at a time, and numbers its calls
+    upwards. The same call, sent again under its id, takes effect once
 
     The server receives only a few tensor-carrying requests of unknown size at a time, since each may
     be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
@@ -519,14 +537,23 @@ class Fp8Service(object):
     INVALID_ARGUMENT    the request is malformed, or asks for an unsupported combination
     NOT_FOUND           no such session, slot, layer, buffer or handle. For a session whose lease
     ran out, the trailer "fp8d-reason" is "SESSION_EXPIRED"
-    ALREADY_EXISTS      the layer's name is taken
-    ABORTED             the call's step is not the session's open step
-    FAILED_PRECONDITION a chunk is missing, memory cannot be shared, or the handle is stale. For the
-    last, the trailer "fp8d-reason" is "STALE_HANDLE"
-    RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If the call may succeed
-    once others have ended, the trailer "fp8d-reason" is "BUSY"
+    ALREADY_EXISTS      the layer's name, or the imported session's id, is taken
+    ABORTED             the call's step is not the session's open step; or, with the reason
+    "ALREADY_COMMITTED" or "ALREADY_APPLIED", a retry's results are gone
+    FAILED_PRECONDITION a chunk is missing, or memory cannot be shared; or the reason is
+    "STALE_HANDLE" or "OTHER_INSTANCE"
+    RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If
+    the call may succeed once others have ended, the reason is "BUSY"
     UNAUTHENTICATED     the bearer token is missing or unknown
-    UNAVAILABLE         the server is stopping, or its device or disk has failed
+    UNAVAILABLE         the server's device or disk has failed; or, with the reason "DRAINING", it
+    is stopping and did not run the call
+
+    Two optional metadata make a call safe to send again (docs/recovery.md):
+    "fp8d-instance"  GetServerInfo's `instance_id`. Any other process refuses the call, with the
+    reason "OTHER_INSTANCE", since it lacks the session's layers and buffers
+    "fp8d-call-id"   "CALLER.NUMBER", both in decimal and under 2^64. A caller is a random number
+    that has one call of a session under way at a time, and numbers its calls
+    upwards. The same call, sent again under its id, takes effect once
 
     The server receives only a few tensor-carrying requests of unknown size at a time, since each may
     be at the message limit. To go past them, give the metadata "fp8d-request-bytes": an upper bound
