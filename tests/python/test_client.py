@@ -163,7 +163,7 @@ def test_an_address_where_nothing_listens(wait):
 def test_a_unix_socket_and_a_server_that_goes_away(start_server, tmp_path_factory):
     address = f"unix:{tmp_path_factory.mktemp('s') / 'fp8d.sock'}"
     server = start_server(listen=f"127.0.0.1:0,{address}")
-    with fp8d.connect(address) as client, client.session() as session:
+    with fp8d.connect(address, reconnect=0.2) as client, client.session() as session:
         assert_matches(session.quantize(X), reference.quantize(X))
         server.stop()
         assert server.process.returncode == 0

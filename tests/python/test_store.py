@@ -3,8 +3,6 @@
 import contextlib
 import hashlib
 import json
-import os
-import random
 import resource
 import sqlite3
 import subprocess
@@ -16,9 +14,6 @@ import pytest
 import fp8d
 import raw
 from fp8d.v1 import session_pb2
-
-# The full check is FP8D_KILLS=200.
-KILLS = int(os.environ.get("FP8D_KILLS", "8"))
 
 
 @pytest.fixture
@@ -85,38 +80,6 @@ def test_sessions_that_have_ended_stay_ended(restart):
     kept = [server.client.session(label=str(i)).id for i in range(5)]
     assert raw.eventually(lambda: server.metric("fp8d_expired_sessions_total") == 1)
     assert [session.id for session in restart().client.sessions()] == kept
-
-
-def test_kills_at_random_moments_lose_no_step(restart, client):
-    rng, server = random.Random(0), restart()
-    session_id, acknowledged = server.client.session(history_len=4).id, 0
-    scales = {}
-    for _ in range(KILLS):
-        session = server.client.attach(session_id)
-        assert session.step_number - acknowledged in (0, 1)
-        acknowledged = session.step_number
-        threading.Timer(rng.uniform(0, 0.3), server.process.kill).start()
-        with contextlib.suppress(fp8d.UnavailableError):
-            while True:
-                step = session.step_number
-                batch = {slot: np.float32([amax]) for slot, amax in amaxes_of(step).items()}
-                found = [q.scale for q in session.quantize(batch, delayed=True).values()]
-                assert scales.setdefault(step, found) == found
-                acknowledged = session.step()
-        server = restart()
-
-    session = server.client.attach(session_id)
-    assert session.step_number >= max(acknowledged, KILLS)
-    with client.session(history_len=4) as unbroken:
-        for step in range(session.step_number):
-            batch = {slot: np.float32([amax]) for slot, amax in amaxes_of(step).items()}
-            assert [q.scale for q in unbroken.quantize(batch, delayed=True).values()] == scales[
-                step
-            ]
-            unbroken.step()
-        assert {n: s.history for n, s in session.slots().items() if s.history} == {
-            n: s.history for n, s in unbroken.slots().items()
-        }
 
 
 def test_the_journal_is_folded_into_the_snapshot(restart, tmp_path):

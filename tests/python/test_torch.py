@@ -215,10 +215,9 @@ def test_weights_go_up_when_they_change_and_only_then(session, x, device, change
 def test_a_step_takes_two_calls_beside_its_passes(session, model, x, monkeypatch):
     optimizer = torch.optim.SGD(fp8d.torch.convert(model, session).parameters(), 1e-4)
     fp8d.torch.tie(session, optimizer)
-    calls, call = [], session._connection.call
-    monkeypatch.setattr(
-        session._connection, "call", lambda *a, **k: calls.append(a) or call(*a, **k)
-    )
+    connection = session._home.transport.connection
+    calls, call = [], connection.call
+    monkeypatch.setattr(connection, "call", lambda *a, **k: calls.append(a) or call(*a, **k))
     for _ in range(3):
         calls.clear()
         model(x).sum().backward()

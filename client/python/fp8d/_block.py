@@ -4,21 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from fp8d._chain import Chain
 from fp8d._errors import InvalidArgumentError
 from fp8d._frameworks import Array, TensorLike
-from fp8d._handles import Handles
-from fp8d._ledger import Ledger
 from fp8d._linear import Linear
 from fp8d._plan import Stage
 from fp8d._producers import BLOCK_INPUT, LayerNorm, RMSNorm, SwiGLU
 from fp8d._results import Parameters
-from fp8d._transport import Transport
-
-if TYPE_CHECKING:
-    from fp8d._session import Session
+from fp8d._session_home import SessionHome
 
 Part: TypeAlias = Linear | LayerNorm | RMSNorm | SwiGLU
 
@@ -40,14 +35,13 @@ class Block(Chain):
     Each forward pass reads the norms' weights anew, so an update in place takes effect.
     """
 
-    def __init__(
-        self, transport: Transport, session: Session, ledger: Ledger, parts: Sequence[Part]
-    ) -> None:
-        _check(parts, session.id)
+    def __init__(self, home: SessionHome, parts: Sequence[Part]) -> None:
+        _check(parts, home.session.id)
         self.parts = tuple(parts)
         self._layers = {part.name: part for part in parts if isinstance(part, Linear)}
         self._planned = _plan_stages(self.parts)
-        super().__init__(transport, session, ledger, Handles("the block", len(self._planned)))
+        handles = home.holdings.new_handles("the block", len(self._planned))
+        super().__init__(home, handles, list(self._layers))
 
     def forward(
         self, x: TensorLike, *, record: bool = True, keep: bool = True, handle: str | None = None

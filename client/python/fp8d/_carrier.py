@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
@@ -53,13 +53,8 @@ class Item(Protocol[_Request_contra, _Response_contra, _Result_co]):
 
 
 Items = Sequence[Item[Any, Any, Any]]
-
-
-class Method(NamedTuple):
-    """An RPC, and the maker of its requests before they have items or a session."""
-
-    rpc: Any
-    new_request: Callable[[], Any]
+# Makes a request as it is before it has items or a session.
+NewRequest = Callable[[], Any]
 
 
 class Capacity:

@@ -5,22 +5,19 @@ from __future__ import annotations
 import abc
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fp8d._carrier import Item
-from fp8d._errors import InvalidArgumentError
+from fp8d._errors import REFUSALS, DisplacedError, InvalidArgumentError
 from fp8d._frameworks import Array, Framework, TensorLike, export_all, framework_of, load
 from fp8d._handles import Handles
-from fp8d._ledger import Ledger
+from fp8d._home import recovering
 from fp8d._operations import NO_PAIR, BackwardResult, ForwardResult, Pair, Run
 from fp8d._plan import Stage, Wanted, plan_backward, plan_forward
 from fp8d._results import Parameters
+from fp8d._session_home import SessionHome
 from fp8d._tensors import float_type
-from fp8d._transport import Transport
 from fp8d.v1 import layer_pb2, run_pb2
-
-if TYPE_CHECKING:
-    from fp8d._session import Session
 
 _Result = TypeVar("_Result", ForwardResult, BackwardResult)
 _NO_PARAMETERS = Parameters(None, None)
@@ -41,14 +38,10 @@ class Chain(abc.ABC):
         clipped: The clipped elements in those operands.
     """
 
-    def __init__(
-        self, transport: Transport, session: Session, ledger: Ledger, handles: Handles
-    ) -> None:
-        self._ledger = ledger
-        self._transport = transport
-        self._stub = transport.connection.stub
-        self._session = session
+    def __init__(self, home: SessionHome, handles: Handles, layers: Sequence[str]) -> None:
+        self._home = home
         self._handles = handles
+        self._layer_names = layers
         self.nonfinite = 0
         self.clipped = 0
 
@@ -61,16 +54,16 @@ class Chain(abc.ABC):
         names: Sequence[str | None] = handles or self._handles.names()
         on_server = [handle for name in names for handle in self._handles.on_server(name)]
         if defer:
-            self._ledger.drops.extend(on_server)
+            self._home.ledger.drops.extend(on_server)
         else:
-            request = layer_pb2.DropHandlesRequest(session_id=self._session.id, handles=on_server)
-            self._transport.connection.call(self._stub.DropHandles, request)
+            self._home.call(layer_pb2.DropHandlesRequest(handles=on_server))
         for name in names:
             self._handles.forget(name)
 
     @abc.abstractmethod
     def _stages(self) -> Sequence[Stage]: ...
 
+    @recovering
     def _forward(
         self, x: TensorLike, out_dtype: object, record: bool, keep: bool, handle: str | None
     ) -> Array:
@@ -89,13 +82,15 @@ class Chain(abc.ABC):
         framework.native_type(dtype)
         handles = self._handles.on_server(handle) if keep else [""] * len(stages)
         operations = plan_forward(stages, source, dtype, handles, framework, record)
-        results = self._send("forward", self._stub.Forward, layer_pb2.ForwardRequest, operations)
+        self._need_layers()
+        results = self._send("forward", layer_pb2.ForwardRequest, operations)
         if keep:
             self._handles.add(handle, [operation.kept for operation in operations])
         output = results[-1].output
         assert output is not None
         return framework.export(output)
 
+    @recovering
     def _backward(
         self,
         dy: TensorLike,
@@ -122,7 +117,16 @@ class Chain(abc.ABC):
         for operation in operations:
             if operation.grad_weight:
                 framework.native_type(operation.grad_weight.dtype)
-        results = self._send("backward", self._stub.Backward, layer_pb2.BackwardRequest, operations)
+        holdings, summed = self._home.holdings, self._layer_names if accumulate else ()
+        if holdings.lost_sums:
+            holdings.need_sums(summed)
+        try:
+            results = self._send("backward", layer_pb2.BackwardRequest, operations)
+        except (DisplacedError, *REFUSALS):
+            summed = ()
+            raise
+        finally:
+            holdings.sums.update(summed)
         self._handles.forget(handle)
 
         gradients = ChainGradients(export_all(framework, [results[-1].grad_input])[0], {}, {})
@@ -134,18 +138,23 @@ class Chain(abc.ABC):
                 gradients.norms[stage + 1] = _export(framework, result.through_norm)
         return gradients
 
+    def _need_layers(self) -> None:
+        if (holdings := self._home.holdings).lost_layers:
+            holdings.need_layers(self._home.transport, self._layer_names)
+
     def _send(
-        self, kind: str, rpc: Any, message: Any, operations: Sequence[Item[Any, Any, _Result]]
+        self, kind: str, message: Any, operations: Sequence[Item[Any, Any, _Result]]
     ) -> list[_Result]:
         """One operation goes as the call of its kind, and several as one Run."""
-        step, ledger = self._session.step_number, self._ledger
+        transport, ledger = self._home.transport, self._home.ledger
+        step = ledger.step
         drops = ledger.take_drops() if ledger.drops else ()
         if len(operations) == 1 and not drops:
-            results = self._transport.send(rpc, partial(message, step=step), operations)
+            results = transport.send(partial(message, step=step), operations)
         else:
             new_request, run = partial(run_pb2.RunRequest, step=step), Run(kind, operations, drops)
             try:
-                [results] = self._transport.send(self._stub.Run, new_request, [run])
+                [results] = transport.send(new_request, [run])
             except BaseException:
                 ledger.drops.extend(drops)
                 raise
@@ -154,7 +163,7 @@ class Chain(abc.ABC):
             nonfinite += result.nonfinite
             clipped += result.clipped
             if result.recorded:
-                ledger.record([(seen.slot, seen.amax) for seen in result.recorded[:]])
+                ledger.record(step, result.recorded[:])
         self.nonfinite, self.clipped = nonfinite, clipped
         return results
 

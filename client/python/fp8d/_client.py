@@ -8,15 +8,16 @@ from collections.abc import Mapping
 from typing import Any
 
 from fp8d import _state
-from fp8d._connection import Connection
-from fp8d._credentials import Tls
-from fp8d._errors import InvalidArgumentError
+from fp8d._credentials import Tls, channel_credentials, token_metadata
+from fp8d._errors import Error, InvalidArgumentError
+from fp8d._home import ClientHome
 from fp8d._info import ServerInfo, SessionInfo, server_info, session_info
-from fp8d._network import Network
+from fp8d._opening import Opening, find_session, open_session
 from fp8d._quantizer import Quantizer
-from fp8d._routes import NAMES, Policy
+from fp8d._servers import Server, Servers, ask
 from fp8d._session import Session
-from fp8d._transport import Transport
+from fp8d._session_home import SessionHome
+from fp8d._settings import Settings
 from fp8d.v1 import service_pb2, session_pb2
 
 
@@ -25,6 +26,7 @@ def connect(
     *,
     wait: float = 0.0,
     timeout: float | None = None,
+    reconnect: float = 120.0,
     tls: Tls | None = None,
     token: str | None = None,
     transport: str = "auto",
@@ -34,9 +36,12 @@ def connect(
 ) -> Client:
     """Connects to the server at "HOST:PORT" or "unix:PATH", or raises UnavailableError.
 
+    Several addresses with commas between, or a name with several IP addresses, are replicas.
+
     Args:
         wait: Keeps trying for this many seconds, for a server that is still starting.
         timeout: The seconds that each call may take, with all of its chunks and retries.
+        reconnect: The seconds that a call waits for a server that is cut off or restarting.
         tls: Encrypts the connection, for a server with --tls_cert_file.
         token: A bearer token, for a server with --token_file.
         transport: "auto" takes the best that works for each tensor. "network", "shared_memory"
@@ -45,42 +50,43 @@ def connect(
         calls_in_flight: The chunks that are under way at once, over all of them.
         chunk_bytes: The size of a chunk.
     """
-    if transport not in NAMES:
-        known = ", ".join(map(repr, NAMES))
-        raise InvalidArgumentError(f"unknown transport {transport!r}; use one of {known}")
-    striping = {
-        "connections": connections,
-        "calls_in_flight": calls_in_flight,
-        "chunk_bytes": chunk_bytes,
-    }
-    for name, value in striping.items():
-        if not isinstance(value, int) or value < 1:
-            raise InvalidArgumentError(f"{name} must be an integer of 1 or more, got {value!r}")
-    connection = Connection(address, wait, timeout, tls, token)
+    settings = Settings(
+        address,
+        timeout or None,
+        reconnect,
+        None if tls is None else channel_credentials(tls),
+        token_metadata(token),
+        transport,
+        connections,
+        calls_in_flight,
+        chunk_bytes,
+    )
+    servers = Servers(settings)
     try:
-        policy = Policy(connection, transport)
+        return Client(ClientHome(servers, servers.first(wait)))
     except BaseException:
-        connection.close()
+        servers.close()
         raise
-    return Client(Transport(Network(connection, **striping), policy, None))
 
 
 class Client(Quantizer):
     """Made by `connect`. Thread-safe."""
 
-    def __init__(self, transport: Transport) -> None:
-        super().__init__(transport)
+    def __init__(self, home: ClientHome) -> None:
+        super().__init__(home)
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._sessions_lock = threading.Lock()
 
     def info(self) -> ServerInfo:
-        request = service_pb2.GetServerInfoRequest()
-        return server_info(self._connection.call(self._stub.GetServerInfo, request))
+        """Of the server at `address`."""
+        return server_info(self._home.call(service_pb2.GetServerInfoRequest()))
 
     def sessions(self) -> list[SessionInfo]:
-        """The server's live sessions, oldest first."""
-        response = self._connection.call(self._stub.ListSessions, session_pb2.ListSessionsRequest())
-        return [session_info(session) for session in response.sessions]
+        """The live sessions of every server that answers; each server's oldest first."""
+        request, servers = session_pb2.ListSessionsRequest(), self._home.servers
+        answers = ask(servers.survey().servers, request).values() if servers.several else ()
+        lists = [a for a in answers if not isinstance(a, Error)] or [self._home.call(request)]
+        return [session_info(session) for response in lists for session in response.sessions]
 
     def session(
         self,
@@ -116,33 +122,33 @@ class Client(Quantizer):
         }
         options = _state.options_message(given)
         if state is None:
-            create = session_pb2.CreateSessionRequest(
+            request: Opening = session_pb2.CreateSessionRequest(
                 options=options, lease_seconds=lease, label=label, device=device
             )
-            opened = self._connection.call(self._stub.CreateSession, create).session
         else:
             saved = _state.from_dict(state)
             for name, value in given.items():
                 if value is not None and getattr(options, name) != getattr(saved.options, name):
                     raise InvalidArgumentError(f"{name}={value!r} differs from the state's {name}")
-            resume = session_pb2.ImportSessionRequest(
+            request = session_pb2.ImportSessionRequest(
                 state=saved, lease_seconds=lease, label=label, device=device
             )
-            opened = self._connection.call(self._stub.ImportSession, resume).session
-        return self._hold(Session(self._transport, opened, owned=True, keep_alive=keep_alive))
+        servers = self._home.servers
+        at_hand = None if servers.several else self._home.transport.server
+        return self._hold(*open_session(servers, request, at_hand), True, keep_alive)
 
     def attach(self, session_id: str, *, keep_alive: bool = True) -> Session:
         """Joins a live session at its open step. Closing the result does not delete it."""
-        request = session_pb2.RenewSessionRequest(session_id=session_id)
-        found = self._connection.call(self._stub.RenewSession, request).session
-        return self._hold(Session(self._transport, found, owned=False, keep_alive=keep_alive))
+        return self._hold(*find_session(self._home.servers, session_id), False, keep_alive)
 
     def close(self) -> None:
         """Ends the connection. Sessions that are still open live until their leases run out."""
         with self._sessions_lock:
             for session in self._sessions:
                 session.detach()
-        self._transport.close()
+        if not self._home.settings.forked:
+            self._home.transport.release()
+            self._home.servers.close()
 
     def __enter__(self) -> Client:
         return self
@@ -151,9 +157,12 @@ class Client(Quantizer):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<fp8d.Client of {self._connection.address}>"
+        return f"<fp8d.Client of {self._home.settings.address}>"
 
-    def _hold(self, session: Session) -> Session:
+    def _hold(
+        self, server: Server, found: session_pb2.Session, owned: bool, keep_alive: bool
+    ) -> Session:
+        session = Session(SessionHome(self._home.servers, server, found, owned), keep_alive)
         with self._sessions_lock:
             self._sessions.add(session)
         return session

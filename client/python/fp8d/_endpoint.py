@@ -11,24 +11,29 @@ from typing import Any, TypeVar
 from fp8d._errors import InvalidArgumentError
 from fp8d._frameworks import NUMPY, Array, framework_on
 from fp8d._futures import CallQueue
+from fp8d._home import Home, recovering
 from fp8d._routes import TransportChoice
 from fp8d._tensors import float_type
-from fp8d._transport import Transport
 
 _Result = TypeVar("_Result")
 
 
 class Endpoint:
-    def __init__(self, transport: Transport) -> None:
-        self._transport = transport
-        self._connection = transport.connection
-        self._stub = transport.connection.stub
+    def __init__(self, home: Home) -> None:
+        self._home = home
         self._queue = CallQueue()
 
+    @property
+    def address(self) -> str:
+        """Of the server that this object's calls go to now."""
+        return self._home.transport.server.address
+
+    @recovering
     def transport(self, device: object = "cpu") -> TransportChoice:
         """How tensors on this device travel, and why. It sets the transport up and tests it."""
-        return self._transport.choice(None if device == "cpu" else framework_on(device).gpu)
+        return self._home.transport.choice(None if device == "cpu" else framework_on(device).gpu)
 
+    @recovering
     def empty(
         self, shape: int | Sequence[int], dtype: object = "fp32", *, device: object = None
     ) -> Array:
@@ -43,7 +48,7 @@ class Endpoint:
         if device is None and type(dtype).__module__ == "torch":
             device = "cpu"
         framework = NUMPY if device is None else framework_on(device)
-        return self._transport.empty(float_type(dtype), sides, framework)
+        return self._home.transport.empty(float_type(dtype), sides, framework)
 
     def submit(
         self,

@@ -1,6 +1,7 @@
 """The client's exceptions, and the gRPC statuses that they stand for."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import grpc
 
@@ -61,6 +62,18 @@ class UnavailableError(Error):
     """The server cannot be reached, is stopping, or has lost its device."""
 
 
+class DisplacedError(UnavailableError):
+    """The server will not run the call. It never reaches a caller, since `Home` finds another."""
+
+
+class DrainingError(DisplacedError):
+    """The same, from a server that is stopping."""
+
+
+class LostError(Error):
+    """The call needs something that was lost with a server; the message says what to do."""
+
+
 class DeadlineExceededError(Error):
     """The call took longer than its timeout or deadline."""
 
@@ -89,24 +102,30 @@ _BY_CODE: dict[grpc.StatusCode, type[Error]] = {
     grpc.StatusCode.RESOURCE_EXHAUSTED: ResourceExhaustedError,
     grpc.StatusCode.UNAUTHENTICATED: UnauthenticatedError,
     grpc.StatusCode.UNAVAILABLE: UnavailableError,
+    # How a call ends when its server stops, or its connection breaks, at certain moments.
+    grpc.StatusCode.CANCELLED: UnavailableError,
+    grpc.StatusCode.UNKNOWN: UnavailableError,
     grpc.StatusCode.DEADLINE_EXCEEDED: DeadlineExceededError,
+}
+_BY_REASON: dict[str, type[Error]] = {
+    "SESSION_EXPIRED": SessionExpiredError,
+    "BUSY": BusyError,
+    "STALE_HANDLE": StaleHandleError,
+    "ALREADY_APPLIED": LostError,
+    "OTHER_INSTANCE": DisplacedError,
+    "DRAINING": DrainingError,
 }
 
 
 def from_rpc_error(error: grpc.RpcError, address: str) -> Error:
     code, message = error.code(), error.details()
-    trailers: Sequence[object] = error.trailing_metadata() or ()
-    if ("fp8d-reason", "SESSION_EXPIRED") in trailers:
-        return SessionExpiredError(message)
-    if ("fp8d-reason", "BUSY") in trailers:
-        return BusyError(message)
-    if ("fp8d-reason", "STALE_HANDLE") in trailers:
-        return StaleHandleError(message)
-    if code not in _BY_CODE:
+    trailers: Sequence[Any] = error.trailing_metadata() or ()
+    kind = _BY_REASON.get(dict(trailers).get("fp8d-reason", "")) or _BY_CODE.get(code)
+    if kind is None:
         return Error(f"{code.name}: {message}")
-    if code is grpc.StatusCode.UNAVAILABLE:
+    if issubclass(kind, UnavailableError):
         message = f"the server at {address} is unavailable: {message}"
-    return _BY_CODE[code](message)
+    return kind(message)
 
 
 def over_limit(what: str, value: int, limit: int, flag: str) -> Error:

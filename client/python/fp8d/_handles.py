@@ -6,7 +6,7 @@ import secrets
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fp8d._errors import InvalidArgumentError, NotFoundError
+from fp8d._errors import InvalidArgumentError, LostError, NotFoundError
 from fp8d._tensors import Spec
 
 
@@ -32,6 +32,7 @@ class Handles:
         self.owner = owner
         self._stages = stages
         self._token = secrets.token_urlsafe(6)
+        # Empty for a pass that was lost with a server.
         self._kept: dict[str | None, Sequence[Kept]] = {}
 
     def on_server(self, name: str | None) -> list[str]:
@@ -50,12 +51,20 @@ class Handles:
 
     def find(self, name: str | None) -> Sequence[Kept]:
         kept = self._kept.get(name)
+        if kept:
+            return kept
+        which = "its default handle" if name is None else f'the handle "{name}"'
         if kept is None:
-            which = "its default handle" if name is None else f'the handle "{name}"'
             raise NotFoundError(
                 f"{self.owner} keeps nothing under {which}; each backward needs its own forward"
             )
-        return kept
+        raise LostError(
+            f"{self.owner}: the forward pass under {which} was lost with the server; call "
+            "restart_step() and repeat the step"
+        )
+
+    def lose(self) -> None:
+        self._kept = dict.fromkeys(self.names(), ())
 
     def forget(self, name: str | None) -> None:
         self._kept.pop(name, None)

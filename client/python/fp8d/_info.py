@@ -52,6 +52,10 @@ class ServerInfo:
     devices: list[Device]
     limits: Limits
     session_count: int
+    instance_id: str
+    """New at each start of the server."""
+    draining: bool
+    stores_sessions: bool
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,8 @@ class SessionInfo:
     layer_count: int
     handle_count: int
     memory_bytes: int
+    paused: bool
+    """Its server is draining, and runs no more of its calls."""
 
 
 @dataclass(frozen=True)

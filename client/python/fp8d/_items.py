@@ -87,29 +87,47 @@ class Observation:
         return response.nonfinite if index == 0 else 0
 
 
+@dataclass(slots=True)
 class Weights:
     """A layer's weight and bias, for CreateLayer or SetWeights."""
 
-    def __init__(
-        self, layer: str, weight: object, bias: object, scale: float | None = None
-    ) -> None:
-        self._layer, self._scale = layer, scale
+    layer: str
+    weight: Tensor | None
+    bias: Tensor | None
+    # That of a weight which is an E4M3 payload.
+    scale: float | None = None
+
+    @staticmethod
+    def of(layer: str, weight: object, bias: object = None, scale: float | None = None) -> Weights:
         types = FLOATS if scale is None else (E4M3,)
-        self._weight = None if weight is None else load(weight, f'layer "{layer}": weight', types)
-        self._bias = None if bias is None else load(bias, f'layer "{layer}": bias')
+        return Weights(
+            layer,
+            None if weight is None else load(weight, f'layer "{layer}": weight', types),
+            None if bias is None else load(bias, f'layer "{layer}": bias'),
+            scale,
+        )
+
+    def copy(self) -> Weights:
+        weight, bias = (tensor and tensor.copy() for tensor in (self.weight, self.bias))
+        return Weights(self.layer, weight, bias, self.scale)
+
+    def over(self, earlier: Weights) -> Weights:
+        """What a layer has when these are set after `earlier`."""
+        last = self if self.weight else earlier
+        return Weights(self.layer, last.weight, self.bias or earlier.bias, last.scale)
 
     def sizes(self) -> tuple[int, int]:
-        return _request_bytes(self._layer, self._weight, self._bias), _request_bytes(self._layer)
+        return _request_bytes(self.layer, self.weight, self.bias), _request_bytes(self.layer)
 
     def write(
         self, request: layer_pb2.CreateLayerRequest | layer_pb2.SetWeightsRequest, carrier: Carrier
     ) -> None:
-        if self._weight:
-            carrier.put(self._weight, request.weight)
-        if self._bias:
-            carrier.put(self._bias, request.bias)
-        if self._scale is not None and isinstance(request, layer_pb2.SetWeightsRequest):
-            request.weight_scale = self._scale
+        if self.weight:
+            carrier.put(self.weight, request.weight)
+        if self.bias:
+            carrier.put(self.bias, request.bias)
+        if self.scale is not None and isinstance(request, layer_pb2.SetWeightsRequest):
+            request.weight_scale = self.scale
 
     def read(
         self,
@@ -120,21 +138,19 @@ class Weights:
         return response.layer
 
 
+@dataclass(slots=True)
 class WeightsOperation:
     """The same as one of a Run's operations."""
 
-    def __init__(
-        self, layer: str, weight: object, bias: object = None, scale: float | None = None
-    ) -> None:
-        self._layer, self._weights = layer, Weights(layer, weight, bias, scale)
+    weights: Weights
 
     def sizes(self) -> tuple[int, int]:
-        return self._weights.sizes()
+        return self.weights.sizes()
 
     def write(self, request: run_pb2.RunRequest, carrier: Carrier) -> None:
         operation = request.operations.add().set_weights
-        operation.layer = self._layer
-        self._weights.write(operation, carrier)
+        operation.layer = self.weights.layer
+        self.weights.write(operation, carrier)
 
     def read(self, response: run_pb2.RunResponse, index: int, _: Carrier) -> layer_pb2.Layer:
         return response.results[index].set_weights.layer

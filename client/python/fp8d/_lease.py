@@ -1,10 +1,13 @@
 """Keeps a session alive while its holder is busy elsewhere."""
 
 import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from functools import partial
 
-from fp8d._connection import Connection
 from fp8d._errors import ClosedError, Error, NotFoundError
-from fp8d._scope import Scope, expiry_after
+from fp8d._line import Line
+from fp8d._scope import Cancellation, Scope, expiry_after
 from fp8d.v1 import session_pb2
 
 # Three renewals in a row can fail before the lease runs out.
@@ -13,29 +16,32 @@ _RENEWALS_PER_LEASE = 4
 _TRANSFER_LEASE_SECONDS = 60.0
 
 
-def keep_alive(connection: Connection, session: session_pb2.Session, stop: threading.Event) -> None:
-    """Renews `session` from a daemon thread until `stop` is set or the session is gone."""
-    period = session.lease_seconds / _RENEWALS_PER_LEASE
-    request = session_pb2.RenewSessionRequest(session_id=session.id)
+def period_of(session: session_pb2.Session) -> float:
+    return session.lease_seconds / _RENEWALS_PER_LEASE
 
-    def renew() -> None:
-        while not stop.wait(period):
+
+def repeat(renew: Callable[[], object], pause: float, timeout: float, stop: Cancellation) -> None:
+    """Calls `renew` from a daemon thread until `stop` is requested or the session is gone."""
+
+    def loop() -> None:
+        while not stop.requested.wait(pause):
             try:
-                with Scope(expiry_after(period), None):
-                    connection.call(connection.stub.RenewSession, request)
-            except (NotFoundError, ClosedError):
+                with Scope(expiry_after(timeout), stop):
+                    renew()
+            except (NotFoundError, ClosedError, CancelledError):
                 return
             except Error:
                 # If the fault lasts, the holder's next call reports it.
                 continue
 
-    threading.Thread(target=renew, name="fp8d-lease", daemon=True).start()
+    threading.Thread(target=loop, name="fp8d-lease", daemon=True).start()
 
 
-def open_transfer_session(connection: Connection, stop: threading.Event) -> session_pb2.Session:
-    """Opens a session for the buffers of calls that have none, kept alive until `stop` is set."""
-    lease = min(_TRANSFER_LEASE_SECONDS, connection.limits.max_lease_seconds)
-    request = session_pb2.CreateSessionRequest(label="transfer", lease_seconds=lease)
-    session = connection.call(connection.stub.CreateSession, request).session
-    keep_alive(connection, session, stop)
+def open_transfer_session(line: Line, stop: Cancellation) -> session_pb2.Session:
+    """Opens a session for the buffers of calls that have none, kept alive until `stop`."""
+    lease = min(_TRANSFER_LEASE_SECONDS, line.limits.max_lease_seconds)
+    create = session_pb2.CreateSessionRequest(label="transfer", lease_seconds=lease)
+    session: session_pb2.Session = line.call(create).session
+    renew = session_pb2.RenewSessionRequest(session_id=session.id)
+    repeat(partial(line.connection.call, renew), period_of(session), period_of(session), stop)
     return session

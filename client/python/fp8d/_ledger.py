@@ -1,41 +1,69 @@
-"""What one holder of a session notes between its calls, to save round trips."""
+"""What one holder of a session notes of the open step: to save round trips, and to tell again."""
 
 from __future__ import annotations
 
 import threading
 from collections import deque
 from collections.abc import Iterable
+from typing import Protocol
+
+from fp8d._items import Observation
+from fp8d.v1 import session_pb2, tensor_pb2
 
 # So that their names always fit in a message, beside the call that takes them along.
 _DROPS_PER_CALL = 64
+
+
+class Seen(Protocol):
+    slot: str
+    format: tensor_pb2.Format
+    amax: float
 
 
 class Ledger:
     """Thread-safe.
 
     Attributes:
+        step: The open step, as the holder knows it.
         drops: Handles for a later call to free. Finalizers add to it, so it has no lock.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, step: int) -> None:
+        self.step = step
+        self.drops: deque[str] = deque()
         self._lock = threading.Lock()
         self._amaxes: dict[str, float] = {}
-        self.drops: deque[str] = deque()
+        self._formats: dict[str, tensor_pb2.Format] = {}
 
-    def record(self, amaxes: Iterable[tuple[str, float]]) -> None:
-        """Merges by maximum, as the server has."""
+    def record(self, step: int, observations: Iterable[Seen]) -> None:
+        """Merges by maximum, as the server has in that step."""
         with self._lock:
-            for slot, amax in amaxes:
-                if amax > self._amaxes.get(slot, 0.0):
+            if step != self.step:
+                return
+            for seen in observations:
+                if (amax := seen.amax) > self._amaxes.get(slot := seen.slot, 0.0):
                     self._amaxes[slot] = amax
+                    if format := seen.format:
+                        self._formats[slot] = format
 
     def amaxes(self) -> dict[str, float]:
         with self._lock:
             return self._amaxes.copy()
 
-    def end_step(self) -> None:
+    def observations(self) -> list[Observation]:
+        unknown = tensor_pb2.FORMAT_UNSPECIFIED
+        amaxes = self.amaxes().items()
+        return [Observation(slot, self._formats.get(slot, unknown), amax) for slot, amax in amaxes]
+
+    def new_request(self) -> session_pb2.ObserveRequest:
+        return session_pb2.ObserveRequest(step=self.step)
+
+    def enter(self, step: int) -> int:
         with self._lock:
-            self._amaxes.clear()
+            if step != self.step:
+                self._amaxes.clear()
+            self.step = step
+        return step
 
     def take_drops(self) -> list[str]:
         with self._lock:

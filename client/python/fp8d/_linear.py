@@ -5,23 +5,20 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from fp8d._chain import Chain
 from fp8d._errors import NotFoundError
 from fp8d._frameworks import Array, Framework, TensorLike, export_all, framework_of
 from fp8d._handles import Handles
+from fp8d._home import recovering
 from fp8d._info import LayerInfo, layer_info
 from fp8d._items import GradientsQuery, Weights, WeightsOperation, WeightsQuery
-from fp8d._ledger import Ledger
 from fp8d._plan import Stage
 from fp8d._results import Gradients, Parameters
+from fp8d._session_home import SessionHome
 from fp8d._tensors import float_type
-from fp8d._transport import Transport
 from fp8d.v1 import layer_pb2, run_pb2
-
-if TYPE_CHECKING:
-    from fp8d._session import Session
 
 
 class Linear(Chain):
@@ -32,15 +29,9 @@ class Linear(Chain):
     """
 
     def __init__(
-        self,
-        transport: Transport,
-        session: Session,
-        ledger: Ledger,
-        handles: Handles,
-        info: LayerInfo,
-        framework: Framework,
+        self, home: SessionHome, handles: Handles, info: LayerInfo, framework: Framework
     ) -> None:
-        super().__init__(transport, session, ledger, handles)
+        super().__init__(home, handles, [info.name])
         self.info = info
         self._stage = Stage(handles.owner, None, info)
         self._framework = framework
@@ -51,7 +42,7 @@ class Linear(Chain):
 
     @property
     def session_id(self) -> str:
-        return self._session.id
+        return self._home.session.id
 
     def forward(
         self,
@@ -95,6 +86,7 @@ class Linear(Chain):
         gradients = self._backward(dy, handle, accumulate, grad_input, grad_weight, grad_dtype)
         return Gradients(gradients.input, *gradients.layers[0])
 
+    @recovering
     def fetch_gradients(
         self, *, dtype: object = "fp32", keep: bool = False, like: TensorLike | None = None
     ) -> Parameters:
@@ -107,9 +99,14 @@ class Linear(Chain):
         # A type that cannot be returned must fail before the call clears the sums.
         framework.native_type(query.dtype)
         new_request = partial(layer_pb2.FetchGradientsRequest, keep=keep)
-        [sums] = self._transport.send(self._stub.FetchGradients, new_request, [query])
+        self._home.holdings.need_sums([self.name])
+        self._need_layers()
+        [sums] = self._home.transport.send(new_request, [query])
+        if not keep:
+            self._home.holdings.sums.discard(self.name)
         return Parameters(*export_all(framework, sums))
 
+    @recovering
     def weights(self, *, like: TensorLike | None = None) -> Parameters:
         """Reads the weight and the bias back, in the types that they were given in.
 
@@ -118,12 +115,12 @@ class Linear(Chain):
         """
         framework = self._kind(like)
         query = WeightsQuery(self.info, framework)
-        [(layer, tensors)] = self._transport.send(
-            self._stub.GetWeights, layer_pb2.GetWeightsRequest, [query]
-        )
+        self._need_layers()
+        [(layer, tensors)] = self._home.transport.send(layer_pb2.GetWeightsRequest, [query])
         self.info = layer_info(layer)
         return Parameters(*export_all(framework, tensors))
 
+    @recovering
     def set_weights(
         self,
         weight: TensorLike | None = None,
@@ -135,18 +132,18 @@ class Linear(Chain):
         With `scale`, the weight is an E4M3 payload that was cast with it, and products use those
         bytes. That needs the recipe "delayed" or "tensorwise".
         """
+        weights, home = Weights.of(self.name, weight, bias, scale), self._home
+        copy = home.holdings.copy_to_keep(weights)
+        home.holdings.need_layer_for(home.transport, weights)
         new_request = partial(layer_pb2.SetWeightsRequest, layer=self.name)
-        [layer] = self._transport.send(
-            self._stub.SetWeights, new_request, [Weights(self.name, weight, bias, scale)]
-        )
-        self._took(layer, weight)
+        [layer] = home.transport.send(new_request, [weights])
+        self._took(layer, weight, copy)
 
     def close(self) -> None:
         """Frees the layer, for every holder of the session, and this one's passes. Slots stay."""
-        request = layer_pb2.DeleteLayerRequest(session_id=self.session_id, layer=self.name)
         with contextlib.suppress(NotFoundError):
             self.drop_handles()
-            self._transport.connection.call(self._stub.DeleteLayer, request)
+            self._delete()
 
     def __repr__(self) -> str:
         info = self.info
@@ -158,19 +155,31 @@ class Linear(Chain):
         self._stage.layer = self.info
         return [self._stage]
 
-    def _took(self, layer: layer_pb2.Layer, weight: TensorLike | None) -> None:
+    @recovering
+    def _delete(self) -> None:
+        self._home.holdings.deleted(self.name)
+        self._home.transport.call(layer_pb2.DeleteLayerRequest(layer=self.name))
+
+    def _took(
+        self, layer: layer_pb2.Layer, weight: TensorLike | None, copy: Weights | None
+    ) -> None:
         self.info, self._framework = layer_info(layer), self._kind(weight)
+        self._home.holdings.updated(self.info, copy)
 
     def _kind(self, like: TensorLike | None) -> Framework:
         return self._framework if like is None else framework_of(like, "like")
 
 
-def set_all_weights(transport: Transport, updates: Mapping[Linear, Sequence[Any]]) -> None:
+def set_all_weights(home: SessionHome, updates: Mapping[Linear, Sequence[Any]]) -> None:
     """Each value holds the arguments of `Linear.set_weights`."""
-    items = [WeightsOperation(layer.name, *given) for layer, given in updates.items()]
-    connection, layers = transport.connection, list(updates)
-    most = connection.limits.max_call_operations
-    for start in range(0, len(items), most):
-        results = transport.send(connection.stub.Run, run_pb2.RunRequest, items[start:][:most])
-        for layer, result in zip(layers[start:], results, strict=False):
-            layer._took(result, updates[layer][0])
+    transport, holdings, layers = home.transport, home.holdings, list(updates)
+    weights = [Weights.of(layer.name, *given) for layer, given in updates.items()]
+    copies = [holdings.copy_to_keep(each) for each in weights]
+    if holdings.lost_layers:
+        for each in weights:
+            holdings.need_layer_for(transport, each)
+    most = transport.limits.max_call_operations
+    for start in range(0, len(weights), most):
+        items = [WeightsOperation(each) for each in weights[start:][:most]]
+        for index, result in enumerate(transport.send(run_pb2.RunRequest, items), start):
+            layers[index]._took(result, updates[layers[index]][0], copies[index])

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 
 from fp8d import _cuda
-from fp8d._connection import Connection
 from fp8d._errors import FailedPreconditionError, TransportError
+from fp8d._line import Line
 from fp8d._scope import current_scope
-from fp8d.v1 import buffer_pb2, session_pb2
+from fp8d.v1 import buffer_pb2, service_pb2, session_pb2
 
 _HANDOVER_SECONDS = 10.0
 _PACKET_BYTES = 4096
@@ -93,9 +93,9 @@ class Mapper:
     """Makes one session's shared buffers, in host memory or on the client's GPU `gpu`."""
 
     def __init__(
-        self, connection: Connection, path: str, session: session_pb2.Session, gpu: int | None
+        self, line: Line, path: str, session: session_pb2.Session, gpu: int | None
     ) -> None:
-        self._connection, self._stub = connection, connection.stub
+        self._line = line
         self._path = path
         self._device = session.device
         self._tested = False
@@ -113,17 +113,18 @@ class Mapper:
             self._check_gpu(self.gpu)
         request = buffer_pb2.CreateBufferRequest(session_id=self.session_id, size=size, kind=kind)
         try:
-            created = self._connection.call(
-                self._stub.CreateBuffer, request, patience=_BUSY_SECONDS
-            )
+            created = self._line.call(request, patience=_BUSY_SECONDS)
         except FailedPreconditionError as error:  # The kind is not on offer.
             raise TransportError(str(error)) from None
         try:
             mapping = self._map(created.buffer_id, created.size)
             if not self._tested:
                 self._self_test(created.buffer_id, mapping)
-        except BaseException:
+        except BaseException as error:
             self.delete([created.buffer_id])
+            if isinstance(error, TransportError):
+                # If the server has just gone, that is the fault to report.
+                self._line.call(service_pb2.GetServerInfoRequest())
             raise
         return created.buffer_id, mapping
 
@@ -131,10 +132,12 @@ class Mapper:
         """Their mappings stay valid."""
         new_request = functools.partial(buffer_pb2.DeleteBufferRequest, session_id=self.session_id)
         requests = [new_request(buffer_id=buffer_id) for buffer_id in buffer_ids]
-        self._connection.release(self._stub.DeleteBuffer, *requests)
+        self._line.release(*requests)
 
     def _check_gpu(self, gpu: int) -> None:
-        theirs = {device.name: device.uuid for device in self._connection.devices}.get(self._device)
+        theirs = {device.name: device.uuid for device in self._line.server.info.devices}.get(
+            self._device
+        )
         if not theirs:
             raise TransportError(f"the session runs on the server's {self._device}, not on a GPU")
         ours = _cuda.device_uuid(gpu)
@@ -185,8 +188,8 @@ class Mapper:
         write = buffer_pb2.WriteBufferRequest(session_id=self.session_id, data=inward)
         read.source.buffer_id = write.to.buffer_id = buffer_id
         mapping.write(outward)
-        seen = self._connection.call(self._stub.ReadBuffer, read).data
-        self._connection.call(self._stub.WriteBuffer, write)
+        seen = self._line.call(read).data
+        self._line.call(write)
         if seen != outward or mapping.read(len(inward)) != inward:
             raise TransportError("the self-test failed: the two sides see different memory")
         self._tested = True

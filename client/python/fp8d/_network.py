@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import Future, TimeoutError
@@ -13,12 +12,12 @@ import numpy as np
 from google.protobuf.message import Message
 
 from fp8d import _lease
-from fp8d._carrier import INLINE, BufferCarrier, Capacity, Items, Method, aligned, describe
-from fp8d._connection import Connection
+from fp8d._carrier import INLINE, BufferCarrier, Capacity, Items, NewRequest, aligned, describe
 from fp8d._errors import BusyError, ResourceExhaustedError
 from fp8d._frameworks import Framework
-from fp8d._scope import current_scope
-from fp8d._stripes import Piece, Stripes
+from fp8d._line import Line
+from fp8d._scope import Cancellation, current_scope
+from fp8d._stripes import Piece, Transfer
 from fp8d._tensors import BY_NUMBER, HostTensor, Tensor
 from fp8d.v1 import buffer_pb2, session_pb2, tensor_pb2
 
@@ -30,22 +29,19 @@ _POLL_SECONDS = 0.05
 
 
 class Network:
-    """Shared by a client and its sessions. Thread-safe."""
+    """Thread-safe."""
 
-    def __init__(
-        self, connection: Connection, connections: int, calls_in_flight: int, chunk_bytes: int
-    ) -> None:
-        self.connection = connection
-        self.capacity = Capacity(connection.limits)
-        chunk_bytes = max(1, min(chunk_bytes, self.capacity.bytes))
-        self.stripes = Stripes(connection, connections, calls_in_flight, chunk_bytes)
+    def __init__(self, line: Line, chunk_bytes: int) -> None:
+        self.line = line
+        self.capacity = Capacity(line.limits)
+        self.chunk_bytes = max(1, min(chunk_bytes, self.capacity.bytes))
 
-    def send(self, method: Method, session_id: str, items: Items) -> list[Any]:
+    def send(self, new_request: NewRequest, session_id: str, items: Items) -> list[Any]:
         sizes = [item.sizes() for item in items]
         results: list[Any] = []
         if sum(map(sum, sizes)) > _INLINE_BYTES:
             try:
-                self._stream(method, session_id, items, results)
+                self._stream(new_request, session_id, items, results)
             except BusyError:
                 raise
             except ResourceExhaustedError:
@@ -55,19 +51,23 @@ class Network:
         done = len(results)
         for group, sent, received in self._pack(items[done:], sizes[done:]):
             if max(sent, received) <= self.capacity.bytes:
-                results += self._send_inline(method, session_id, group, sent)
+                results += self._send_inline(new_request, session_id, group, sent)
             else:
-                self._stream(method, session_id, group, results)
+                self._stream(new_request, session_id, group, results)
         return results
 
-    def _send_inline(self, method: Method, session_id: str, items: Items, size: int) -> list[Any]:
-        request = method.new_request()
+    def _send_inline(
+        self, new_request: NewRequest, session_id: str, items: Items, size: int
+    ) -> list[Any]:
+        request = new_request()
         request.session_id = session_id
         for item in items:
             item.write(request, INLINE)
-        return INLINE.read(self.connection.call(method.rpc, request, size=size), items)
+        return INLINE.read(self.line.call(request, size=size), items)
 
-    def _stream(self, method: Method, session_id: str, items: Items, results: list[Any]) -> None:
+    def _stream(
+        self, new_request: NewRequest, session_id: str, items: Items, results: list[Any]
+    ) -> None:
         """Appends to `results` as the waves end."""
         with contextlib.ExitStack() as cleanup:
             owner = session_id or self._open_session(cleanup)
@@ -75,7 +75,7 @@ class Network:
             start = 0
             while start < len(items) or waves:
                 if start < len(items):
-                    waves.append(_Wave(self, method, owner))
+                    waves.append(_Wave(self, new_request, owner))
                     cleanup.callback(waves[-1].close)
                     start += waves[-1].upload(items, start)
                 # The newest wave is left to upload, unless it is all that remains.
@@ -86,11 +86,11 @@ class Network:
                     waves.popleft().close()
 
     def _open_session(self, cleanup: contextlib.ExitStack) -> str:
-        ended = threading.Event()
-        session_id = _lease.open_transfer_session(self.connection, ended).id
+        ended = Cancellation()
+        session_id = _lease.open_transfer_session(self.line, ended).id
         delete = session_pb2.DeleteSessionRequest(session_id=session_id)
-        cleanup.callback(self.connection.release, self.connection.stub.DeleteSession, delete)
-        cleanup.callback(ended.set)
+        cleanup.callback(self.line.release, delete)
+        cleanup.callback(ended.requested.set)
         return session_id
 
     def _pack(self, items: Items, sizes: list[tuple[int, int]]) -> Iterator[tuple[Items, int, int]]:
@@ -110,10 +110,11 @@ class Network:
 class _Wave(BufferCarrier):
     """One request, with a private buffer that holds its inputs and after them its results."""
 
-    def __init__(self, network: Network, method: Method, session_id: str) -> None:
+    def __init__(self, network: Network, new_request: NewRequest, session_id: str) -> None:
         super().__init__(network.capacity)
-        self._connection, self._stripes = network.connection, network.stripes
-        self._rpc, self._request = method.rpc, method.new_request()
+        self._line, self._chunk_bytes = network.line, network.chunk_bytes
+        self._stripes = network.line.server.stripes
+        self._request = new_request()
         self._request.session_id = self._session_id = session_id
         self._buffer_id = ""
         self._inputs: list[Piece] = []
@@ -159,9 +160,8 @@ class _Wave(BufferCarrier):
         self._items = self.fill(self._request, items, start)
         if size := self._input_bytes + self._result_bytes:
             create = buffer_pb2.CreateBufferRequest(session_id=self._session_id, size=size)
-            created = self._connection.call(self._connection.stub.CreateBuffer, create)
-            self._buffer_id = created.buffer_id
-        self._chunks = self._stripes.upload(self._session_id, self._buffer_id, self._inputs)
+            self._buffer_id = self._line.call(create).buffer_id
+        self._chunks = self._stripes.upload(self._transfer(), self._inputs)
         for place in self._places:
             place.offset += self._input_bytes
         for place in (*self._sources, *self._places):
@@ -174,13 +174,13 @@ class _Wave(BufferCarrier):
             return
         self._await_chunks()
         size = self.request_bytes(self._items)
-        self._response = response = self._connection.call(self._rpc, self._request, size=size)
+        self._response = response = self._line.call(self._request, size=size)
         for message in _buffered_tensors(response) if self._places else ():
             dtype = BY_NUMBER[message.dtype]
             array = np.empty(message.shape[:], dtype.storage)
             self._results[message.buffer.offset] = HostTensor(dtype, array)
         pieces = [Piece(offset, self._results[offset].array) for offset in sorted(self._results)]
-        self._chunks = self._stripes.download(self._session_id, self._buffer_id, pieces)
+        self._chunks = self._stripes.download(self._transfer(), pieces)
 
     def finish(self) -> list[Any]:
         assert self._response is not None
@@ -200,8 +200,11 @@ class _Wave(BufferCarrier):
             delete = buffer_pb2.DeleteBufferRequest(
                 session_id=self._session_id, buffer_id=self._buffer_id
             )
-            self._connection.release(self._connection.stub.DeleteBuffer, delete)
+            self._line.release(delete)
             self._buffer_id = ""
+
+    def _transfer(self) -> Transfer:
+        return Transfer(self._line.call, self._session_id, self._buffer_id, self._chunk_bytes)
 
     def _await_chunks(self) -> None:
         # They may be queued behind those of another call, which has a deadline of its own.

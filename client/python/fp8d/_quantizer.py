@@ -12,12 +12,12 @@ from fp8d._endpoint import Endpoint
 from fp8d._enums import FORMATS
 from fp8d._errors import InvalidArgumentError, over_limit
 from fp8d._frameworks import Array, Framework, TensorLike, framework_of, load
-from fp8d._items import Dequantization, ScaleQuery
-from fp8d._ledger import Ledger
+from fp8d._home import recovering
+from fp8d._items import Dequantization, Observation, ScaleQuery
 from fp8d._producers import LayerNorm, RMSNorm, SwiGLU, load_producer
 from fp8d._results import Quantized, TensorScale
+from fp8d._session_home import SessionHome
 from fp8d._tensors import FLOATS, Tensor, float_type
-from fp8d._transport import Transport
 from fp8d.v1 import quantize_pb2
 
 if TYPE_CHECKING:
@@ -46,12 +46,6 @@ class QuantizeOptions(TypedDict, total=False):
 class Quantizer(Endpoint):
     """Each call takes one tensor, or a list, tuple or dict of them, and answers in that form."""
 
-    def __init__(self, transport: Transport, session_id: str = "", step: int = 0) -> None:
-        super().__init__(transport)
-        self._session_id = session_id
-        self._step = step
-        self._ledger = Ledger()
-
     @overload
     def quantize(self, tensors: TensorLike, **options: Unpack[QuantizeOptions]) -> Quantized: ...
     @overload
@@ -63,6 +57,7 @@ class Quantizer(Endpoint):
         self, tensors: Sequence[TensorLike], **options: Unpack[QuantizeOptions]
     ) -> Sequence[Quantized]: ...
 
+    @recovering
     def quantize(
         self,
         tensors: object,
@@ -112,11 +107,15 @@ class Quantizer(Endpoint):
                 strict=True,
             )
         ]
-        new_request = partial(quantize_pb2.QuantizeRequest, step=self._step)
-        results = self._transport.send(self._stub.Quantize, new_request, casts)
-        if record and slots is not None:
-            pairs = zip(casts, results, strict=True)
-            self._ledger.record([(c.slot, numbers[-1]) for c, (_, numbers) in pairs if c.slot])
+        home = self._home
+        ledger = home.ledger if isinstance(home, SessionHome) else None
+        step = ledger.step if ledger else 0
+        results = home.transport.send(partial(quantize_pb2.QuantizeRequest, step=step), casts)
+        if ledger and record and slots is not None:
+            pairs, number = zip(casts, results, strict=True), settings.template.format
+            ledger.record(
+                step, [Observation(c.slot, number, n[-1]) for c, (_, n) in pairs if c.slot]
+            )
         return batch.rebuild(assemble(casts, results))
 
     @overload
@@ -128,6 +127,7 @@ class Quantizer(Endpoint):
     @overload
     def dequantize(self, tensors: Sequence[Quantized], dtype: object = ...) -> Sequence[Array]: ...
 
+    @recovering
     def dequantize(self, tensors: object, dtype: object = "fp32") -> Any:
         """Widens payloads on the server to `dtype`: "fp32", "bf16", "fp16" or such a dtype."""
         batch, result_type = Batch(tensors), float_type(dtype)
@@ -135,8 +135,7 @@ class Quantizer(Endpoint):
             Dequantization(self._checked_name(name), value, result_type)
             for name, value in zip(batch.names, batch.values, strict=True)
         ]
-        rpc, new_request = self._stub.Dequantize, quantize_pb2.DequantizeRequest
-        return batch.rebuild(self._transport.send(rpc, new_request, items))
+        return batch.rebuild(self._home.transport.send(quantize_pb2.DequantizeRequest, items))
 
     @overload
     def compute_scales(
@@ -151,6 +150,7 @@ class Quantizer(Endpoint):
         self, tensors: Sequence[TensorLike], *, format: str = ..., pow2: bool = ...
     ) -> Sequence[TensorScale]: ...
 
+    @recovering
     def compute_scales(self, tensors: object, *, format: str = "e4m3", pow2: bool = False) -> Any:
         """Finds each tensor's amax and dynamic scale, and casts nothing."""
         batch = Batch(tensors)
@@ -161,8 +161,7 @@ class Quantizer(Endpoint):
         new_request = partial(
             quantize_pb2.ComputeScalesRequest, format=FORMATS.number(format), pow2=bool(pow2)
         )
-        rpc = self._stub.ComputeScales
-        return batch.rebuild(self._transport.send(rpc, new_request, items))
+        return batch.rebuild(self._home.transport.send(new_request, items))
 
     # The server checks all of the following too, but only a call at a time: a batch that takes
     # several calls would by then have recorded its first amaxes.
@@ -184,7 +183,7 @@ class Quantizer(Endpoint):
         if norm is not None or swiglu is not None:
             cast.producer = load_producer(norm, swiglu, source.spec, label)
         if slot is not None:
-            if not self._session_id:
+            if not isinstance(self._home, SessionHome):
                 raise InvalidArgumentError("delayed scaling needs a session; see client.session()")
             if settings.granularity != "tensor":
                 raise InvalidArgumentError(
@@ -197,13 +196,13 @@ class Quantizer(Endpoint):
 
     def _load(self, value: object, label: str, framework: Framework | None = None) -> Tensor:
         tensor = load(value, label, FLOATS, framework)
-        limit = self._connection.limits.max_rank
+        limit = self._home.transport.limits.max_rank
         if len(tensor.shape) > limit:
             raise over_limit(f"{label}: rank", len(tensor.shape), limit, "max_rank")
         return tensor
 
     def _checked_name(self, name: str) -> str:
-        limit = self._connection.limits.max_name_bytes
+        limit = self._home.transport.limits.max_name_bytes
         if (size := len(name.encode())) > limit:
             raise over_limit(f'the length of "{name[:40]}"', size, limit, "max_name_bytes")
         return name

@@ -9,12 +9,13 @@ from typing import NamedTuple
 
 from fp8d import _lease
 from fp8d._arena import Arena, Extent
-from fp8d._connection import Connection
 from fp8d._errors import ResourceExhaustedError, TransportError, TransportWarning
+from fp8d._line import Line
 from fp8d._mapping import Mapper, handover_path
+from fp8d._scope import Cancellation
+from fp8d._servers import Server
+from fp8d._settings import AUTO, CUDA_IPC, NETWORK, SHARED_MEMORY
 from fp8d.v1 import session_pb2
-
-AUTO, NETWORK, SHARED_MEMORY, CUDA_IPC = NAMES = ("auto", "network", "shared_memory", "cuda_ipc")
 
 # A GPU's index in this process, or None for host memory.
 Place = int | None
@@ -35,18 +36,18 @@ class UnsharedError(Exception):
 class Policy:
     """What `connect` was asked for, and what the address allows."""
 
-    def __init__(self, connection: Connection, wanted: str) -> None:
+    def __init__(self, server: Server, wanted: str) -> None:
         self.wanted = wanted
         # None if no memory is shared.
-        self.path = None if wanted == NETWORK else handover_path(connection.address)
+        self.path = None if wanted == NETWORK else handover_path(server.address)
         self.reason = "the client is on the server's machine"
         if wanted != AUTO:
             self.reason = "it was asked for"
         if wanted != NETWORK and self.path is None:
-            self.reason = f"{connection.address} is not a unix: address, so no memory is shared"
+            self.reason = f"{server.address} is not a unix: address, so no memory is shared"
             if wanted != AUTO:
                 raise _refusal(wanted, self.reason)
-        if wanted == CUDA_IPC and not any(device.uuid for device in connection.devices):
+        if wanted == CUDA_IPC and not any(device.uuid for device in server.info.devices):
             raise _refusal(wanted, "the server runs on the cpu, not on a GPU")
 
     def candidates(self, place: Place) -> tuple[Place, ...]:
@@ -63,14 +64,12 @@ class Policy:
 class Routes:
     """One session's arenas. Without a session, it opens a hidden one when needed. Thread-safe."""
 
-    def __init__(
-        self, connection: Connection, policy: Policy, session: session_pb2.Session | None
-    ) -> None:
-        self._connection = connection
+    def __init__(self, line: Line, policy: Policy, session: session_pb2.Session | None) -> None:
+        self._line = line
         self._policy = policy
         self._session = session
         self._lock = threading.Lock()
-        self._closed = threading.Event()
+        self._closed = Cancellation()
         # Why the last allocation of each kind failed; None if it did not.
         self._faults: dict[Place, str | None] = {}
         self._warned: set[Place] = set()
@@ -121,12 +120,12 @@ class Routes:
 
     def close(self, *, session_ends: bool) -> None:
         """Frees the server's side of the shared memory. Tensors that lie in it stay valid."""
-        self._closed.set()
+        self._closed.requested.set()
         for arena in list(self.arenas.values()):
             arena.clear(delete=not (session_ends or self.hidden))
         if self.hidden and self._session:
             delete = session_pb2.DeleteSessionRequest(session_id=self._session.id)
-            self._connection.release(self._connection.stub.DeleteSession, delete)
+            self._line.release(delete)
 
     def _try(self, size: int, kind: Place) -> Extent | None:
         try:
@@ -143,12 +142,12 @@ class Routes:
         assert self._policy.path is not None
         with self._lock:
             self._session = self._session or self._open_hidden_session()
-            mapper = Mapper(self._connection, self._policy.path, self._session, kind)
+            mapper = Mapper(self._line, self._policy.path, self._session, kind)
             return self.arenas.setdefault(kind, Arena(mapper))
 
     def _open_hidden_session(self) -> session_pb2.Session:
-        session = _lease.open_transfer_session(self._connection, self._closed)
-        weakref.finalize(self, self._closed.set)
+        session = _lease.open_transfer_session(self._line, self._closed)
+        weakref.finalize(self, self._closed.requested.set)
         return session
 
     def _cause(self, kind: Place) -> str:

@@ -5,55 +5,57 @@ from __future__ import annotations
 import contextlib
 import math
 import threading
-import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, SupportsFloat
 
-from fp8d import _lease, _state
+from fp8d import _state
 from fp8d._block import Block, Part
 from fp8d._carrier import INLINE
 from fp8d._enums import FORMATS, RECIPES, SCALINGS
 from fp8d._errors import ClosedError, InvalidArgumentError, NotFoundError, UnavailableError
 from fp8d._frameworks import NUMPY, Framework, TensorLike, framework_of
 from fp8d._handles import Handles
+from fp8d._home import recovering
 from fp8d._info import LayerInfo, SessionInfo, Slot, layer_info, session_info, slot_info
 from fp8d._items import Observation, Weights
 from fp8d._linear import Linear, set_all_weights
+from fp8d._opening import open_session
 from fp8d._quantizer import Quantizer
-from fp8d._transport import Transport
+from fp8d._session_home import SessionHome
 from fp8d.v1 import layer_pb2, run_pb2, session_pb2, tensor_pb2
 
 
 class Session(Quantizer):
     """Made by `Client.session` or `Client.attach`. Thread-safe."""
 
-    def __init__(
-        self, transport: Transport, session: session_pb2.Session, owned: bool, keep_alive: bool
-    ) -> None:
-        super().__init__(transport.of_session(session), session.id, session.step)
-        self._owned = owned
+    _home: SessionHome
+
+    def __init__(self, home: SessionHome, keep_alive: bool) -> None:
+        super().__init__(home)
         self._step_lock = threading.Lock()
         self._keep_alive = keep_alive
         # By layer, so that looking a layer up again and again leaves no handles behind.
         self._handles: dict[str, Handles] = {}
-        self._hold(session)
+        if keep_alive:
+            home.keep_alive(self)
 
     @property
     def id(self) -> str:
         """What `Client.attach` takes."""
-        return self._session_id
+        return self._home.session.id
 
     @property
     def step_number(self) -> int:
         """The open step, as this object knows it and as its calls carry it."""
-        return self._step
+        return self._home.ledger.step
 
     @property
     def open_amaxes(self) -> dict[str, float]:
         """By slot, what this object's calls have recorded in the open step. It takes no call."""
-        return self._ledger.amaxes()
+        return self._home.ledger.amaxes()
 
+    @recovering
     def step(self, amaxes: Mapping[str, SupportsFloat] | None = None) -> int:
         """Commits the open step's amaxes to every slot's history; returns the new step's number.
 
@@ -62,34 +64,42 @@ class Session(Quantizer):
         Args:
             amaxes: Observed first, in the same call. Holders that share a step give the same ones.
         """
+        transport, ledger = self._home.transport, self._home.ledger
         with self._step_lock:
             if amaxes:
-                run = run_pb2.RunRequest(session_id=self.id, step=self._step)
+                run = run_pb2.RunRequest(step=ledger.step)
                 observe = run.operations.add().observe
                 for item in self._observations(amaxes, None):
                     item.write(observe, INLINE)
                 run.operations.add().step.SetInParent()
-                return self._enter(self._connection.call(self._stub.Run, run).results[-1].step.step)
-            request = session_pb2.StepRequest(session_id=self.id, step=self._step)
-            return self._enter(self._connection.call(self._stub.Step, request).step)
+                return ledger.enter(transport.call(run).results[-1].step.step)
+            return ledger.enter(transport.call(session_pb2.StepRequest(step=ledger.step)).step)
 
+    @recovering
+    def restart_step(self) -> None:
+        """Discards this object's forward passes and accumulated gradients, as after a LostError."""
+        self._home.holdings.discard_step(self._home.transport)
+
+    @recovering
     def refresh(self) -> int:
         """Renews the lease, catches up with steps committed elsewhere, and returns the open one."""
         with self._step_lock:
-            request = session_pb2.RenewSessionRequest(session_id=self.id)
-            return self._enter(self._connection.call(self._stub.RenewSession, request).session.step)
+            renewed = self._home.transport.call(session_pb2.RenewSessionRequest())
+            return self._home.ledger.enter(renewed.session.step)
 
+    @recovering
     def observe(self, amaxes: Mapping[str, SupportsFloat], *, format: str | None = None) -> int:
         """Merges amaxes found elsewhere into the open step; returns how many were not finite.
 
         Without `format`, a slot keeps its own, and a new one gets "e4m3".
         """
-        items = self._observations(amaxes, format)
-        new_request = partial(session_pb2.ObserveRequest, step=self._step)
-        nonfinite = sum(self._transport.send(self._stub.Observe, new_request, items))
-        self._ledger.record([(item.slot, item.amax) for item in items if item.amax < math.inf])
+        items, step = self._observations(amaxes, format), self.step_number
+        new_request = partial(session_pb2.ObserveRequest, step=step)
+        nonfinite = sum(self._home.transport.send(new_request, items))
+        self._home.ledger.record(step, [item for item in items if item.amax < math.inf])
         return nonfinite
 
+    @recovering
     def linear(
         self,
         name: str,
@@ -103,6 +113,7 @@ class Session(Quantizer):
         fast_output: bool | None = None,
         fast_grad_input: bool | None = None,
         fast_grad_weight: bool | None = None,
+        keep_weights: bool = True,
     ) -> Linear:
         """Makes a layer from a weight [N, K] and a bias [N], which stay on the server.
 
@@ -111,6 +122,8 @@ class Session(Quantizer):
             input_scaling, weight_scaling, grad_output_scaling: "delayed" or "dynamic", for one
                 operand of the first two recipes.
             fast_output, fast_grad_input, fast_grad_weight: Fast accumulation in one product.
+            keep_weights: Keeps a copy of the last weights where they lie, to make the layer again
+                after a restart or a move.
 
         An option that is left out is as the recipe says.
         """
@@ -125,21 +138,24 @@ class Session(Quantizer):
         new_request = partial(
             layer_pb2.CreateLayerRequest, name=name, recipe=RECIPES.number(recipe), options=options
         )
-        [layer] = self._transport.send(
-            self._stub.CreateLayer, new_request, [Weights(name, weight, bias)]
-        )
-        return self._linear(layer_info(layer), framework_of(weight, name))
+        weights, holdings = Weights.of(name, weight, bias), self._home.holdings
+        copy = holdings.copy_to_keep(weights, keep_weights)
+        [layer] = self._home.transport.send(new_request, [weights])
+        holdings.made(info := layer_info(layer), copy)
+        return self._linear(info, framework_of(weight, name))
 
+    @recovering
     def layer(self, name: str) -> Linear:
         """Finds a layer that any holder of the session made."""
-        info = self.layers().get(name)
-        if info is None:
-            raise NotFoundError(f'the session has no layer "{name}"')
-        return self._linear(info, NUMPY)
+        for layer in self._home.transport.call(session_pb2.GetSessionRequest()).layers:
+            if layer.name == name:
+                self._home.holdings.found(info := layer_info(layer))
+                return self._linear(info, NUMPY)
+        raise NotFoundError(f'the session has no layer "{name}"')
 
     def block(self, *parts: Part) -> Block:
         """Chains this session's layers, norms and SwiGLUs, to run in one round trip each way."""
-        return Block(self._transport, self, self._ledger, parts)
+        return Block(self._home, parts)
 
     def set_weights(self, updates: Mapping[Linear, Sequence[Any]]) -> None:
         """Sets many layers' weights in one call, or as few as their size allows.
@@ -149,12 +165,12 @@ class Session(Quantizer):
         for layer in updates:
             if layer.session_id != self.id:
                 raise InvalidArgumentError(f'layer "{layer.name}" belongs to another session')
-        set_all_weights(self._transport, updates)
+        self._home.run(set_all_weights, self._home, updates)
 
     def drop_handles(self) -> int:
         """Frees what every holder's forward passes have kept; returns the count of handles."""
-        request = layer_pb2.DropHandlesRequest(session_id=self.id, all=True)
-        return self._connection.call(self._stub.DropHandles, request).dropped
+        dropped: int = self._home.call(layer_pb2.DropHandlesRequest(all=True)).dropped
+        return dropped
 
     def layers(self) -> dict[str, LayerInfo]:
         return {layer.name: layer_info(layer) for layer in self._get().layers}
@@ -170,42 +186,40 @@ class Session(Quantizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The scaling state as plain values, for `Client.session(state=...)` on any server."""
-        request = session_pb2.ExportSessionRequest(session_id=self.id)
-        return _state.to_dict(self._connection.call(self._stub.ExportSession, request).state)
+        return _state.to_dict(self._home.call(session_pb2.ExportSessionRequest()).state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state_dict()`, in a new session with a new `id` and no layers.
 
         The old session is closed. No other call of this object may be under way.
         """
+        home = self._home
         request = session_pb2.ImportSessionRequest(
             state=_state.from_dict(state),
-            lease_seconds=self._opened.lease_seconds,
-            label=self._opened.label,
-            device=self._opened.device,
+            lease_seconds=home.session.lease_seconds,
+            label=home.session.label,
+            device=home.session.device,
         )
-        session = self._connection.call(self._stub.ImportSession, request).session
+        server, session = open_session(home.servers, request, home.transport.server)
         self.close()
-        self._transport.move_to(session)
-        self._session_id, self._step, self._owned = session.id, session.step, True
+        home.replace(server, session)
         self._handles.clear()
-        self._ledger.end_step()
-        self._ledger.record([(slot.name, slot.open_amax) for slot in request.state.slots])
-        self._hold(session)
+        seen = [Observation(slot.name, slot.format, slot.open_amax) for slot in request.state.slots]
+        home.ledger.record(session.step, seen)
+        if self._keep_alive:
+            home.keep_alive(self)
 
     def detach(self) -> None:
         """Stops renewing the lease, and leaves the session to its other holders."""
-        self._leave(session_ends=False)
+        self._home.leave(session_ends=False)
 
     def delete(self) -> None:
-        """Ends the session for every holder."""
-        self._leave(session_ends=True)
-        request = session_pb2.DeleteSessionRequest(session_id=self.id)
-        self._connection.call(self._stub.DeleteSession, request)
+        """Ends the session for every holder. It does not wait for a server that is away."""
+        self._home.delete()
 
     def close(self) -> None:
         """Deletes a session that this object opened, and detaches from any other."""
-        if self._owned:
+        if self._home.owned:
             # Each of these means that the session is gone, or will be when its lease runs out.
             with contextlib.suppress(NotFoundError, UnavailableError, ClosedError):
                 self.delete()
@@ -218,20 +232,7 @@ class Session(Quantizer):
         self.close()
 
     def __repr__(self) -> str:
-        return f"<fp8d.Session {self.id} at step {self._step}>"
-
-    def _hold(self, session: session_pb2.Session) -> None:
-        self._opened, self._released = session, threading.Event()
-        if self._keep_alive:
-            _lease.keep_alive(self._connection, session, self._released)
-            # A session that was dropped without `close` must be left to expire.
-            weakref.finalize(self, self._released.set)
-
-    def _enter(self, step: int) -> int:
-        if step != self._step:
-            self._ledger.end_step()
-        self._step = step
-        return step
+        return f"<fp8d.Session {self.id} at step {self.step_number}>"
 
     def _observations(
         self, amaxes: Mapping[str, SupportsFloat], format: str | None
@@ -243,18 +244,12 @@ class Session(Quantizer):
                 raise InvalidArgumentError(f'slot "{item.slot}": the amax {item.amax} is negative')
         return items
 
-    def _leave(self, session_ends: bool) -> None:
-        self._owned = False
-        self._released.set()
-        self._transport.release(session_ends=session_ends)
-
     def _linear(self, info: LayerInfo, framework: Framework) -> Linear:
-        handles = self._handles.setdefault(info.name, Handles(f'layer "{info.name}"', 1))
-        return Linear(self._transport, self, self._ledger, handles, info, framework)
+        handles = self._home.holdings.new_handles(f'layer "{info.name}"', 1)
+        return Linear(self._home, self._handles.setdefault(info.name, handles), info, framework)
 
-    def _get(self, **which_slots: Any) -> session_pb2.GetSessionResponse:
-        request = session_pb2.GetSessionRequest(session_id=self.id, **which_slots)
-        return self._connection.call(self._stub.GetSession, request)
+    def _get(self, **which_slots: Any) -> Any:
+        return self._home.call(session_pb2.GetSessionRequest(**which_slots))
 
 
 def _scaling(name: str | None) -> Any:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from fp8d._arena import Buffer, Extent
-from fp8d._carrier import BufferCarrier, Capacity, Items, Method, describe
-from fp8d._connection import Connection
+from fp8d._carrier import BufferCarrier, Capacity, Items, NewRequest, describe
 from fp8d._errors import REFUSALS, BusyError, ResourceExhaustedError
 from fp8d._frameworks import Framework
+from fp8d._line import Line
 from fp8d._mapping import synchronize
 from fp8d._routes import Routes
 from fp8d._tensors import BY_NUMBER, HostTensor, Shape, Tensor
@@ -21,9 +21,9 @@ _HOST_COPY_BYTES, _CUDA_COPY_BYTES = 256 << 20, 1 << 30
 class SharedCall(BufferCarrier):
     """One request. Inputs that lie in an arena go by reference, and results are views of one."""
 
-    def __init__(self, connection: Connection, capacity: Capacity, routes: Routes) -> None:
+    def __init__(self, line: Line, capacity: Capacity, routes: Routes) -> None:
         super().__init__(capacity)
-        self._connection = connection
+        self._line = line
         self._routes = routes
         self._buffers: set[Buffer] = set()
         # Keeps the inputs' memory from being used again before the server has read it.
@@ -31,9 +31,9 @@ class SharedCall(BufferCarrier):
         # By buffer and offset: a result's extent, the bytes before it there, and its framework.
         self._places: dict[tuple[str, int], tuple[Extent, int, Framework]] = {}
 
-    def send(self, method: Method, items: Items, start: int) -> list[Any]:
+    def send(self, new_request: NewRequest, items: Items, start: int) -> list[Any]:
         """Sends some of the items from `start` on. It raises UnsharedError before sending any."""
-        request = method.new_request()
+        request = new_request()
         try:
             taken = self.fill(request, items, start)
             if self._buffers or not self._routes.hidden:
@@ -42,7 +42,7 @@ class SharedCall(BufferCarrier):
             for gpu in {buffer.gpu for buffer in self._buffers}:
                 if gpu is not None:
                     synchronize(gpu)
-            return self.read(self._call(method, request, self.request_bytes(taken)), taken)
+            return self.read(self._call(request, self.request_bytes(taken)), taken)
         finally:
             # An exception's traceback would keep them alive.
             self._held.clear()
@@ -110,15 +110,15 @@ class SharedCall(BufferCarrier):
         self._buffers.add(extent.buffer)
         return extent
 
-    def _call(self, method: Method, request: Any, size: int) -> Any:
+    def _call(self, request: Any, size: int) -> Any:
         try:
             try:
-                return self._connection.call(method.rpc, request, size=size)
+                return self._line.call(request, size=size)
             except ResourceExhaustedError as error:
                 # Spare buffers count against the memory that the call itself needs.
                 if isinstance(error, BusyError) or not self._routes.trim():
                     raise
-            return self._connection.call(method.rpc, request, size=size)
+            return self._line.call(request, size=size)
         except REFUSALS:
             raise
         except BaseException:

@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp8d._connection import Connection
+from fp8d._settings import Settings
 from fp8d.v1 import buffer_pb2
 
 _SERVICE = "/fp8d.v1.Fp8Service"
@@ -47,54 +48,60 @@ class Piece(NamedTuple):
         return self.offset + self.array.nbytes
 
 
-class Stripes:
-    """A client's threads and connections for chunks, started as they are needed. Thread-safe."""
+class Transfer(NamedTuple):
+    """The buffer that chunks go to or come from, and how."""
 
-    def __init__(
-        self, connection: Connection, connections: int, calls_in_flight: int, chunk_bytes: int
-    ) -> None:
-        self._connection = connection
-        self._chunk_bytes = chunk_bytes
-        self._pool = ThreadPoolExecutor(calls_in_flight, "fp8d-chunks")
+    # `Line.call`.
+    call: Callable[..., Any]
+    session: str
+    buffer: str
+    chunk_bytes: int
+
+
+class Stripes:
+    """The threads and connections for one address's chunks, started when needed. Thread-safe."""
+
+    def __init__(self, connection: Connection, settings: Settings) -> None:
+        self.connection, connections = connection, settings.connections
+        self._pool = ThreadPoolExecutor(settings.calls_in_flight, "fp8d-chunks")
         self._lock = threading.Lock()
         self._turns = itertools.cycle(range(connections))
         # A single connection is the client's own, so that a load balancer cannot part the two.
         self._channels = {0: connection.channel} if connections == 1 else {}
         self._thread = threading.local()
 
-    def upload(self, session: str, buffer: str, pieces: Sequence[Piece]) -> list[Future[None]]:
+    def upload(self, transfer: Transfer, pieces: Sequence[Piece]) -> list[Future[None]]:
         """Starts to write `pieces`, which are in order of their offsets."""
-        return self._start(self._write, session, buffer, pieces)
+        return self._start(self._write, transfer, pieces)
 
-    def download(self, session: str, buffer: str, pieces: Sequence[Piece]) -> list[Future[None]]:
+    def download(self, transfer: Transfer, pieces: Sequence[Piece]) -> list[Future[None]]:
         """Starts to fill `pieces`, which are in order of their offsets."""
-        return self._start(self._read, session, buffer, pieces)
+        return self._start(self._read, transfer, pieces)
 
     def close(self) -> None:
         self._pool.shutdown(wait=False)
 
     def _start(
         self,
-        move: Callable[[str, str, list[Piece]], None],
-        session: str,
-        buffer: str,
+        move: Callable[[Transfer, list[Piece]], None],
+        transfer: Transfer,
         pieces: Sequence[Piece],
     ) -> list[Future[None]]:
         _keep_freed_chunks()
         futures = []
-        for chunk in _chunks(pieces, self._chunk_bytes):
+        for chunk in _chunks(pieces, transfer.chunk_bytes):
             try:
                 # The copy of the context takes the call's deadline and cancellation along.
-                futures.append(self._pool.submit(copy_context().run, move, session, buffer, chunk))
+                futures.append(self._pool.submit(copy_context().run, move, transfer, chunk))
             except RuntimeError:
                 # The client is closed, which `move` reports, or the interpreter is exiting.
-                move(session, buffer, chunk)
+                move(transfer, chunk)
         return futures
 
-    def _write(self, session: str, buffer: str, chunk: list[Piece]) -> None:
+    def _write(self, transfer: Transfer, chunk: list[Piece]) -> None:
         start, size = chunk[0].offset, chunk[-1].end - chunk[0].offset
-        request = buffer_pb2.WriteBufferRequest(session_id=session)
-        request.to.buffer_id, request.to.offset = buffer, start
+        request = buffer_pb2.WriteBufferRequest(session_id=transfer.session)
+        request.to.buffer_id, request.to.offset = transfer.buffer, start
         head = request.SerializeToString() + _WRITE_KEY + _varint(size)
         message = _new_bytes(None, len(head) + size)
         with _view_memory(message, len(message), _PYBUF_WRITE) as view:
@@ -105,13 +112,13 @@ class Stripes:
                 view[filled:position] = bytes(position - filled)
                 _copy_into(view[position : position + array.nbytes], array)
                 filled = position + array.nbytes
-        self._connection.call(self._lane().write, message, size=len(message))
+        transfer.call(message, rpc=self._lane().write, size=len(message))
 
-    def _read(self, session: str, buffer: str, chunk: list[Piece]) -> None:
+    def _read(self, transfer: Transfer, chunk: list[Piece]) -> None:
         start, size = chunk[0].offset, chunk[-1].end - chunk[0].offset
-        request = buffer_pb2.ReadBufferRequest(session_id=session, size=size)
-        request.source.buffer_id, request.source.offset = buffer, start
-        message = self._connection.call(self._lane().read, request.SerializeToString())
+        request = buffer_pb2.ReadBufferRequest(session_id=transfer.session, size=size)
+        request.source.buffer_id, request.source.offset = transfer.buffer, start
+        message = transfer.call(request.SerializeToString(), rpc=self._lane().read)
         head = _READ_KEY + _varint(size)
         if len(message) != len(head) + size or not message.startswith(head):
             # A newer server may send more fields.
@@ -126,7 +133,7 @@ class Stripes:
             with self._lock:
                 turn = next(self._turns)
                 if turn not in self._channels:
-                    self._channels[turn] = self._connection.open_channel()
+                    self._channels[turn] = self.connection.open_channel()
             lane.write = self._channels[turn].unary_unary(f"{_SERVICE}/WriteBuffer")
             lane.read = self._channels[turn].unary_unary(f"{_SERVICE}/ReadBuffer")
         return lane

@@ -110,6 +110,9 @@ class HostTensor:
     def host(self) -> HostTensor:
         return self
 
+    def copy(self) -> HostTensor:
+        return HostTensor(self.dtype, self.array.copy("K"))
+
     def reshape(self, shape: Shape) -> HostTensor:
         return HostTensor(self.dtype, self.array.reshape(shape))
 
@@ -168,6 +171,9 @@ class TorchTensor:
             # Tensor.numpy would bar its storage from being resized, which is how FSDP2 frees it.
             return HostTensor(self.dtype, np.asarray(self))
         return HostTensor(self.dtype, self._stored().numpy(force=True))
+
+    def copy(self) -> TorchTensor:
+        return TorchTensor(self.dtype, self.tensor.detach().clone(), self.gpu)
 
     @property
     def __array_interface__(self) -> dict[str, object]:

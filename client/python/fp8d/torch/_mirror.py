@@ -172,7 +172,9 @@ class Mirror:
                 with contextlib.suppress(fp8d.NotFoundError):
                     self.session.layer(self.name).close()
             made[self.name] = self.session.id
-            self._layer = self.session.linear(self.name, matrix, bias, **options)
+            self._layer = self.session.linear(
+                self.name, matrix, bias, keep_weights=False, **options
+            )
             if scale is None:
                 return None
         return payload, bias, scale

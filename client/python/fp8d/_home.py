@@ -1,0 +1,145 @@
+"""Where a client's or a session's calls go, and how they follow when that changes."""
+
+from __future__ import annotations
+
+import abc
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+from fp8d._backoff import Backoff
+from fp8d._errors import DisplacedError, DrainingError, NotFoundError, UnavailableError
+from fp8d._line import Line
+from fp8d._scope import current_scope
+from fp8d._servers import Server, Servers
+from fp8d._transport import Transport
+from fp8d.v1 import session_pb2
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
+
+
+def recovering(method: _Method) -> _Method:
+    """Has the object's `_home` run the method, which must not call another that is marked so."""
+
+    @functools.wraps(method)
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._home.run(method, self, *args, **kwargs)
+
+    return cast(_Method, run)
+
+
+class Home(abc.ABC):
+    """Thread-safe.
+
+    Attributes:
+        transport: To the present server. It changes only while no work is under way, so a piece of
+            work notes its effects before the next server is told of them.
+    """
+
+    def __init__(
+        self, servers: Servers, server: Server, session: session_pb2.Session | None
+    ) -> None:
+        self.servers, self.settings = servers, servers.settings
+        self.transport = self._transport_to(server, session)
+        self._lock = threading.Lock()
+        self._working = 0
+        # Why the present server is of no more use; while it is set, no work starts.
+        self._displaced: str | None = None
+        self._saw_drain = False
+        self._relocating = threading.Lock()
+
+    def run(self, work: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
+        """Does `work` under one deadline, and again from its start after each change of server."""
+        # Before any lock is taken, or any input copied into memory that the parent allocates from.
+        self.settings.check_process()
+        if self.settings.timeout is None:
+            return self._run(work, args, kwargs)
+        with current_scope().with_default(self.settings.timeout):
+            return self._run(work, args, kwargs)
+
+    def call(self, request: Any) -> Any:
+        """Runs `Transport.call`."""
+        return self.run(lambda: self.transport.call(request))
+
+    @abc.abstractmethod
+    def _is_elsewhere(self, server: Server) -> bool:
+        """Whether another server has taken the place of this one."""
+
+    @abc.abstractmethod
+    def _relocate(self) -> bool:
+        """Makes one attempt to replace `transport`; False if there is no server for it yet."""
+
+    def _has_moved(self, error: NotFoundError) -> bool:
+        return False
+
+    def _transport_to(self, server: Server, session: session_pb2.Session | None) -> Transport:
+        # A cycle would leave the shared memory of a dropped session to the garbage collector.
+        home = weakref.proxy(self)
+        line = Line(server, self.settings.reconnect, lambda: home._is_elsewhere(server))
+        return Transport(line, self.settings, session)
+
+    def _switch(self, transport: Transport) -> None:
+        old, self.transport = self.transport, transport
+        old.release(session_ends=True)
+
+    def _run(self, work: Callable[..., _Result], args: Any, kwargs: Any) -> _Result:
+        backoff = None
+        while True:
+            with self._lock:
+                admitted = self._displaced is None
+                self._working += admitted
+            if admitted:
+                try:
+                    return work(*args, **kwargs)
+                except DisplacedError as error:
+                    self._displaced = fault = str(error)
+                    self._saw_drain |= isinstance(error, DrainingError)
+                except NotFoundError as error:
+                    if not self._has_moved(error):
+                        raise
+                    self._displaced = fault = str(error)
+                finally:
+                    with self._lock:
+                        self._working -= 1
+                if backoff:
+                    backoff.await_server(fault)
+            backoff = backoff or Backoff(self.settings.reconnect)
+            self._recover(backoff)
+
+    def _recover(self, backoff: Backoff) -> None:
+        """Returns once this thread or another has found a server."""
+        while (fault := self._displaced) is not None:
+            with self._lock:
+                idle = self._working == 0
+            if idle and self._relocating.acquire(blocking=False):
+                try:
+                    if self._displaced is None or self._relocate():
+                        self._displaced, self._saw_drain = None, False
+                        return
+                except UnavailableError as error:
+                    fault = str(error)
+                finally:
+                    self._relocating.release()
+            backoff.await_server(fault)
+
+
+class ClientHome(Home):
+    """Of calls without a session, for which any server will do."""
+
+    def __init__(self, servers: Servers, server: Server) -> None:
+        super().__init__(servers, server, None)
+
+    def _is_elsewhere(self, server: Server) -> bool:
+        if not self.servers.several:
+            return False
+        others = self.servers.survey().with_room()
+        return bool(others) and not any(map(server.same_as, others))
+
+    def _relocate(self) -> bool:
+        for server in self.servers.survey().with_room():
+            self._switch(self._transport_to(server, None))
+            return True
+        return False

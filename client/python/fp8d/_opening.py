@@ -1,0 +1,76 @@
+"""Opens a session on the best of a client's servers, or finds the one that has it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fp8d._backoff import Backoff
+from fp8d._errors import Error, NotFoundError, SessionExpiredError, UnavailableError
+from fp8d._scope import current_scope
+from fp8d._servers import Server, Servers, Survey, ask, describe_outage
+from fp8d.v1 import session_pb2
+
+Opening = session_pb2.CreateSessionRequest | session_pb2.ImportSessionRequest
+
+
+class Search(NamedTuple):
+    """Which servers have a session."""
+
+    survey: Survey
+    copies: dict[Server, session_pb2.Session]
+    # Of the servers that answered that they lack it.
+    denials: dict[Server, NotFoundError]
+    # Of the addresses that gave neither answer.
+    faults: list[Error]
+
+    @staticmethod
+    def of(servers: Servers, session_id: str, confirm: bool = True) -> Search:
+        survey = servers.survey()
+        answers = ask(survey.servers, session_pb2.RenewSessionRequest(session_id=session_id))
+        copies = {s: a.session for s, a in answers.items() if not isinstance(a, Error)}
+        denials = {s: a for s, a in answers.items() if isinstance(a, NotFoundError)}
+        faults = [a for s, a in answers.items() if s not in copies and s not in denials]
+        search = Search(survey, copies, denials, [*survey.faults, *faults])
+        if confirm and not copies and len(denials) > 1:
+            # It may have moved between two servers' answers.
+            return Search.of(servers, session_id, confirm=False)
+        return search
+
+    def best(self) -> Server:
+        """A crash in mid-move leaves a copy behind, which falls behind in its step."""
+        return max(self.copies, key=lambda s: (self.copies[s].step, not self.copies[s].paused))
+
+
+def open_session(
+    servers: Servers, request: Opening, preferred: Server | None
+) -> tuple[Server, session_pb2.Session]:
+    backoff = Backoff(servers.settings.reconnect)
+    with current_scope().with_default(servers.settings.timeout):
+        while True:
+            try:
+                server = preferred or _choose(servers.survey(), request.device)
+                return server, server.connection.call(request, server.pin).session
+            except UnavailableError as error:
+                if preferred is None:
+                    backoff.await_server(str(error))
+                preferred = None
+
+
+def find_session(servers: Servers, session_id: str) -> tuple[Server, session_pb2.Session]:
+    backoff = Backoff(servers.settings.reconnect)
+    with current_scope().with_default(servers.settings.timeout):
+        while not (search := Search.of(servers, session_id)).copies:
+            if not search.faults:
+                denials = search.denials.values()
+                raise max(denials, key=lambda error: isinstance(error, SessionExpiredError))
+            backoff.await_server(describe_outage(search.faults))
+    return search.best(), search.copies[search.best()]
+
+
+def _choose(survey: Survey, device: str) -> Server:
+    willing = survey.with_room()
+    # Where no server has the device, one of them says so.
+    for server in [s for s in willing if device in s.devices] or willing:
+        return server
+    stopping = [UnavailableError(f"the server at {s.address} is stopping") for s in survey.servers]
+    raise UnavailableError(describe_outage([*stopping, *survey.faults]))

@@ -1,0 +1,191 @@
+"""Follows a session from server to server, and moves it off one that is draining."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+
+from fp8d import _lease
+from fp8d._errors import (
+    REFUSALS,
+    DrainingError,
+    FailedPreconditionError,
+    NotFoundError,
+    SessionExpiredError,
+    StaleStepError,
+    UnavailableError,
+)
+from fp8d._holdings import Holdings
+from fp8d._home import Home
+from fp8d._ledger import Ledger
+from fp8d._opening import Search
+from fp8d._scope import Cancellation
+from fp8d._servers import Server, Servers
+from fp8d.v1 import session_pb2
+
+# How soon an idle holder notices that its server is draining.
+_WATCH_SECONDS = 1.0
+
+
+class SessionHome(Home):
+    """One holder's.
+
+    Attributes:
+        session: As it was when this holder came to its server.
+        owned: Whether this holder opened the session, and so is the one to move it.
+    """
+
+    def __init__(
+        self, servers: Servers, server: Server, session: session_pb2.Session, owned: bool
+    ) -> None:
+        super().__init__(servers, server, session)
+        self.session, self.owned = session, owned
+        self.ledger = Ledger(session.step)
+        self.holdings = Holdings(self.settings.reconnect)
+        # Exported from a paused server, until another has the session.
+        self._carried: session_pb2.SessionState | None = None
+        self._movable = False
+        self._lease = Cancellation()
+
+    def keep_alive(self, holder: object) -> None:
+        """Renews the lease until `leave`, or until `holder` is dropped."""
+        weakref.finalize(holder, self._lease.requested.set)
+        period = _lease.period_of(self.session)
+        self._movable = self.owned and self.servers.several and self.settings.reconnect > 0
+        if self._movable:
+            with contextlib.suppress(UnavailableError):
+                self.transport.connection.call(self._renewal())
+        pause = min(period, _WATCH_SECONDS) if self._movable else period
+        _lease.repeat(lambda: self.run(self._renew), pause, period, self._lease)
+
+    def replace(self, server: Server, session: session_pb2.Session) -> None:
+        """Serves another session, as its owner. Call `leave` first."""
+        self.transport = self._transport_to(server, session)
+        self.session, self.owned = session, True
+        self.ledger = Ledger(session.step)
+        self.holdings = Holdings(self.settings.reconnect)
+        self._displaced, self._carried, self._lease = None, None, Cancellation()
+
+    def leave(self, *, session_ends: bool) -> None:
+        self._lease.cancel()
+        self.owned = False
+        movable, self._movable = self._movable, False
+        if movable and not session_ends:
+            request = session_pb2.RenewSessionRequest(session_id=self.session.id, movable=False)
+            self.transport.connection.release(request)
+        self.transport.release(session_ends=session_ends)
+
+    def delete(self) -> None:
+        """It waits for no server."""
+        self.leave(session_ends=True)
+        request = session_pb2.DeleteSessionRequest(session_id=self.session.id)
+        try:
+            self.transport.connection.call(request)
+        except (NotFoundError, UnavailableError):
+            if not self.servers.several or not (copies := self._search().copies):
+                raise
+            for server in copies:
+                server.connection.call(request)
+
+    def _renewal(self) -> session_pb2.RenewSessionRequest:
+        request = session_pb2.RenewSessionRequest(session_id=self.session.id)
+        if self._movable:
+            request.movable = True
+        return request
+
+    def _renew(self) -> None:
+        if self.transport.call(self._renewal()).session.paused and self._movable:
+            raise DrainingError(f"the server at {self.transport.server.address} is stopping")
+
+    def _search(self) -> Search:
+        return Search.of(self.servers, self.session.id)
+
+    def _is_elsewhere(self, server: Server) -> bool:
+        if not self.servers.several:
+            return False
+        copies = self._search().copies
+        if any(map(server.same_as, copies)):
+            return False
+        return any(copy.step >= self.ledger.step for copy in copies.values())
+
+    def _has_moved(self, error: NotFoundError) -> bool:
+        expired = isinstance(error, SessionExpiredError)
+        return not expired and self._is_elsewhere(self.transport.server)
+
+    def _relocate(self) -> bool:
+        search, old = self._search(), self.transport.server
+        if search.copies and search.copies[best := search.best()].step >= self.ledger.step:
+            if search.copies[best].paused:
+                return self.owned and self._move(search, best)
+            if not best.same_as(old):
+                self._settle(search, best, search.copies[best])
+                return True
+            if not best.info.draining:
+                cause, self._displaced = self._displaced, None
+                raise FailedPreconditionError(
+                    f"a call for {old.address} reached another server ({cause}); give connect "
+                    "the servers' own addresses, and not a load balancer's"
+                )
+            return False
+        denial = next((e for s, e in search.denials.items() if s.address == old.address), None)
+        if self._carried and self.owned:
+            # Or the session would come back from the old server's store too.
+            return bool(denial or not old.info.stores_sessions) and self._import(search)
+        if isinstance(denial, SessionExpiredError):
+            raise denial
+        if denial and not search.faults and (self.owned or not self._saw_drain):
+            why = "it was deleted" if old.info.stores_sessions else "the server has no --state_dir"
+            raise NotFoundError(
+                f'session "{self.session.id}" is gone: {old.address} has restarted without it, '
+                f"since {why}; go on from a saved state_dict()"
+            )
+        return False
+
+    def _move(self, search: Search, paused: Server) -> bool:
+        export = session_pb2.ExportSessionRequest(session_id=self.session.id)
+        self._carried = paused.connection.call(export, paused.pin).state
+        if self._import(search):
+            return True
+        # So that the server exits, and the next on its address can take the session.
+        wait = session_pb2.RenewSessionRequest(session_id=self.session.id, movable=False)
+        paused.connection.call(wait, paused.pin)
+        return False
+
+    def _import(self, search: Search) -> bool:
+        session = self.session
+        request = session_pb2.ImportSessionRequest(
+            session_id=session.id,
+            state=self._carried,
+            lease_seconds=session.lease_seconds,
+            label=session.label,
+        )
+        # Products differ in their last bits between the CPU and a GPU.
+        for server in search.survey.with_room(session.device.partition(":")[0]):
+            request.device = session.device if session.device in server.devices else ""
+            try:
+                if server in search.copies:
+                    stale = session_pb2.DeleteSessionRequest(session_id=session.id)
+                    server.connection.call(stale, server.pin)
+                imported = server.connection.call(request, server.pin).session
+            except (DrainingError, *REFUSALS):
+                continue
+            self._settle(search, server, imported)
+            return True
+        return False
+
+    def _settle(self, search: Search, server: Server, session: session_pb2.Session) -> None:
+        self._carried = None
+        if self.owned:
+            delete = session_pb2.DeleteSessionRequest(session_id=session.id)
+            for other in search.copies.keys() - {server}:
+                other.connection.release(delete)
+        transport = self._transport_to(server, session)
+        if self._movable:
+            transport.call(self._renewal())
+        if session.step == self.ledger.step:
+            # Another holder may commit the step meanwhile.
+            with contextlib.suppress(StaleStepError):
+                transport.send(self.ledger.new_request, self.ledger.observations())
+        self.holdings.restore(transport)
+        self.session = session
+        self._switch(transport)

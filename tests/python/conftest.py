@@ -1,0 +1,28 @@
+import contextlib
+import tempfile
+from pathlib import Path
+
+import pytest
+
+import cluster
+
+
+@pytest.fixture
+def replica(start_server, device):
+    """Starts a cluster.Replica."""
+    with contextlib.ExitStack() as stack:
+
+        def start(**options):
+            # pytest's own directories are too deep for a socket's name.
+            folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            started = cluster.Replica(start_server, device, folder, **options)
+            stack.callback(lambda: started.server.stop())
+            return started
+
+        yield start
+
+
+@pytest.fixture
+def cutter(server):
+    with contextlib.closing(cluster.Cutter(lambda: server.address)) as relay:
+        yield relay
