@@ -72,7 +72,10 @@ def _block_step(
     weights = [torch.cat([module.w1.weight.data, module.w3.weight.data]), module.w2.weight.data]
     if shared:
         weights = [shared_copy(session, weight) for weight in weights]
-    w13, w2 = (session.linear(f"w{i} {shared}", weight) for i, weight in enumerate(weights))
+    w13, w2 = (
+        session.linear(f"w{i} {shared}", weight, keep_weights=False)
+        for i, weight in enumerate(weights)
+    )
     last = fp8d.RMSNorm(module.last.weight, residual=fp8d.BLOCK_INPUT)
     block = session.block(fp8d.RMSNorm(module.first.weight), w13, fp8d.SwiGLU(), w2, last)
 

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import socket
 import subprocess
 
 import grpc
@@ -34,7 +35,7 @@ def pki(tmp_path_factory):
 
     for authority in ("ca", "other_ca"):
         make(authority)
-        make(f"{authority}_server", authority, "IP:127.0.0.1")
+        make(f"{authority}_server", authority, "IP:127.0.0.1,DNS:fp8d.test")
     for name, authority in [("alice", "ca"), ("bob", "ca"), ("stranger", "other_ca")]:
         make(name, authority)
     return folder
@@ -113,6 +114,22 @@ def test_mutual_tls(start_server, pki):
     for tls in (None, fp8d.Tls(pki / "ca.pem"), tls_of(pki, "stranger")):
         with pytest.raises(fp8d.UnavailableError):
             fp8d.connect(server.address, tls=tls)
+
+
+def test_a_replica_is_checked_against_the_name_that_was_given(start_server, pki, monkeypatch):
+    def look_up(host, port, **_):
+        return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", ("127.0.0.1", port))]
+
+    tls = fp8d.Tls(pki / "ca.pem")
+    server = start_server(**tls_flags(pki), credentials={"tls": tls})
+    port = server.address.partition(":")[2]
+    monkeypatch.setattr("fp8d._addresses.socket.getaddrinfo", look_up)
+    monkeypatch.setenv("no_proxy", "*")
+    with fp8d.connect(f"fp8d.test:{port}", tls=tls) as client:
+        assert client.address == server.address
+        assert client.quantize(LARGE).scale == 448
+    with pytest.raises(fp8d.UnavailableError):
+        fp8d.connect(f"other.test:{port}", tls=tls)
 
 
 def test_certificates_are_reloaded(start_server, pki, tmp_path):

@@ -1,6 +1,5 @@
 """Sessions: ownership, leases, export and import."""
 
-import gc
 import io
 import json
 import time
@@ -62,12 +61,11 @@ def test_a_session_outlives_its_client(server):
 
 
 def test_leases(server):
-    client = server.client
+    client, weight = server.client, normal((512, 512))
     with client.session(lease=LEASE) as kept:
         paused = client.session(lease=LEASE, keep_alive=False)
         dropped_id = client.session(lease=LEASE).id
-        gc.collect()
-        paused.linear("fc", normal((512, 512)))
+        paused.linear("fc", weight)
         used = server.metric("fp8d_memory_bytes", kind="device", state="used")
         time.sleep(2.5 * LEASE)
 

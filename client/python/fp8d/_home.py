@@ -112,12 +112,13 @@ class Home(abc.ABC):
     def _recover(self, backoff: Backoff) -> None:
         """Returns once this thread or another has found a server."""
         while (fault := self._displaced) is not None:
-            with self._lock:
-                idle = self._working == 0
-            if idle and self._relocating.acquire(blocking=False):
+            if self._relocating.acquire(blocking=False):
                 try:
-                    if self._displaced is None or self._relocate():
+                    with self._lock:
+                        due = self._displaced is not None and self._working == 0
+                    if due and self._relocate():
                         self._displaced, self._saw_drain = None, False
+                    if self._displaced is None:
                         return
                 except UnavailableError as error:
                     fault = str(error)

@@ -20,7 +20,9 @@ def period_of(session: session_pb2.Session) -> float:
     return session.lease_seconds / _RENEWALS_PER_LEASE
 
 
-def repeat(renew: Callable[[], object], pause: float, timeout: float, stop: Cancellation) -> None:
+def repeat(
+    renew: Callable[[], object], pause: float, timeout: float, stop: Cancellation
+) -> threading.Thread:
     """Calls `renew` from a daemon thread until `stop` is requested or the session is gone."""
 
     def loop() -> None:
@@ -34,7 +36,9 @@ def repeat(renew: Callable[[], object], pause: float, timeout: float, stop: Canc
                 # If the fault lasts, the holder's next call reports it.
                 continue
 
-    threading.Thread(target=loop, name="fp8d-lease", daemon=True).start()
+    thread = threading.Thread(target=loop, name="fp8d-lease", daemon=True)
+    thread.start()
+    return thread
 
 
 def open_transfer_session(line: Line, stop: Cancellation) -> session_pb2.Session:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import weakref
 
 from fp8d import _lease
@@ -46,6 +47,7 @@ class SessionHome(Home):
         self._carried: session_pb2.SessionState | None = None
         self._movable = False
         self._lease = Cancellation()
+        self._renewer: threading.Thread | None = None
 
     def keep_alive(self, holder: object) -> None:
         """Renews the lease until `leave`, or until `holder` is dropped."""
@@ -56,10 +58,12 @@ class SessionHome(Home):
             with contextlib.suppress(UnavailableError):
                 self.transport.connection.call(self._renewal())
         pause = min(period, _WATCH_SECONDS) if self._movable else period
-        _lease.repeat(lambda: self.run(self._renew), pause, period, self._lease)
+        self._renewer = _lease.repeat(lambda: self.run(self._renew), pause, period, self._lease)
 
     def replace(self, server: Server, session: session_pb2.Session) -> None:
         """Serves another session, as its owner. Call `leave` first."""
+        if self._renewer:
+            self._renewer.join()
         self.transport = self._transport_to(server, session)
         self.session, self.owned = session, True
         self.ledger = Ledger(session.step)
@@ -67,8 +71,10 @@ class SessionHome(Home):
         self._displaced, self._carried, self._lease = None, None, Cancellation()
 
     def leave(self, *, session_ends: bool) -> None:
-        self._lease.cancel()
         self.owned = False
+        if self.settings.forked:
+            return
+        self._lease.cancel()
         movable, self._movable = self._movable, False
         if movable and not session_ends:
             request = session_pb2.RenewSessionRequest(session_id=self.session.id, movable=False)
@@ -78,6 +84,7 @@ class SessionHome(Home):
     def delete(self) -> None:
         """It waits for no server."""
         self.leave(session_ends=True)
+        self.holdings = Holdings(self.settings.reconnect)
         request = session_pb2.DeleteSessionRequest(session_id=self.session.id)
         try:
             self.transport.connection.call(request)

@@ -59,9 +59,7 @@ class Runner(abc.ABC):
             for mirror in self.mirrors:
                 mirror.suspect = True
         try:
-            return self._forward(self._chain(), x, dtype, record=record, keep=False)
-        except fp8d.LostError:
-            return self._forward(self._renewed_chain(), x, dtype, record=record, keep=False)
+            return self._restoring(self._chain(), x, dtype, record=record, keep=False)
         except fp8d.Error as error:
             self._name_in(error)
             raise
@@ -74,11 +72,7 @@ class Runner(abc.ABC):
             # Watched before the call, which the server may carry out even if it is interrupted.
             memory = np.array([number])
             self._passes[number] = _Pass(chain, weakref.ref(memory, lambda _: self._drop(number)))
-            try:
-                y = self._forward(chain, x, dtype, handle=str(number))
-            except fp8d.LostError:
-                y = self._forward(self._renewed_chain(), x, dtype, handle=str(number))
-            return y, torch.from_numpy(memory)
+            return self._restoring(chain, x, dtype, handle=str(number)), torch.from_numpy(memory)
         except fp8d.Error as error:
             self._name_in(error)
             raise
@@ -102,11 +96,14 @@ class Runner(abc.ABC):
                 mirror.trained = True
         return gradients
 
-    def _renewed_chain(self) -> Chain:
-        """The same objects, after a restart or a move. The parameters make their layers again."""
-        for mirror in self.mirrors:
-            mirror.changed = True
-        return self._chain()
+    def _restoring(self, chain: Chain, x: Tensor, dtype: torch.dtype, **options: Any) -> Tensor:
+        """`_forward`. After a restart or a move, setting the weights makes the layers again."""
+        try:
+            return self._forward(chain, x, dtype, **options)
+        except fp8d.LostError:
+            for mirror in self.mirrors:
+                mirror.changed = True
+        return self._forward(self._chain(), x, dtype, **options)
 
     def _drop(self, number: int) -> None:
         self._passes.pop(number).chain.drop_handles(str(number), defer=True)
