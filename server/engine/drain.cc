@@ -1,6 +1,7 @@
 #include "server/engine/drain.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "server/clock.h"
 #include "server/errors.h"
@@ -22,9 +23,13 @@ bool OutlastsPause(const Call& call) {
                         std::holds_alternative<op::DeleteBuffer>(call.operations[0]));
 }
 
-bool HasOpenPasses(const Session& session) {
-  const auto has_sums = [](const auto& named) { return named.second->sums.count > 0; };
-  return !session.handles.empty() || std::ranges::any_of(session.layers, has_sums);
+bool JustStepped(const Session& session) {
+  return session.stepping_from && session.scaling.step() > *session.stepping_from;
+}
+
+bool HasSums(const Session& session) {
+  return std::ranges::any_of(session.layers,
+                             [](const auto& named) { return named.second->sums.count > 0; });
 }
 
 }  // namespace
@@ -50,6 +55,8 @@ absl::StatusOr<Drain::Ticket> Drain::Admit(const Call& call,
   if (!transfer && !answered && (IsPaused(*session) || IsOverdue())) return Draining();
   int& count = transfer ? session->transfers : session->calls;
   ++count;
+  if (!transfer)
+    session->stepping_from = call.ends_step() ? std::optional(call.step) : std::nullopt;
   return Ticket(nullptr, [session, &count](void*) {
     const absl::MutexLock end_lock(session->mutex);
     --count;
@@ -58,9 +65,10 @@ absl::StatusOr<Drain::Ticket> Drain::Admit(const Call& call,
 }
 
 bool Drain::IsPaused(Session& session) const {
-  if (started_ && session.calls == 0 && (IsOverdue() || !HasOpenPasses(session))) {
-    session.paused = true;
-  }
+  if (!started_ || session.calls > 0) return session.paused;
+  // Handles that outlast a Step, such as an unused output's, seldom get a Backward.
+  const bool between_passes = session.handles.empty() || JustStepped(session);
+  if (IsOverdue() || (between_passes && !HasSums(session))) session.paused = true;
   return session.paused;
 }
 

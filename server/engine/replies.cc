@@ -1,6 +1,7 @@
 #include "server/engine/replies.h"
 
 #include <algorithm>
+#include <string>
 #include <utility>
 
 #include "server/clock.h"
@@ -31,14 +32,49 @@ std::vector<size_t> FormOf(const Call& call) {
   return form;
 }
 
+// Results point into the pools, which are for calls under way. This gives them memory of their own.
+struct Detach {
+  template <typename... Parts>
+  void All(Parts&... parts) const {
+    ((*this)(parts), ...);
+  }
+
+  void operator()(Tensor& tensor) const {
+    if (auto* bytes = std::get_if<absl::Cord>(&tensor.storage)) *bytes = std::string(*bytes);
+  }
+  void operator()(std::optional<Tensor>& tensor) const {
+    if (tensor) All(*tensor);
+  }
+  template <typename Part>
+  void operator()(std::vector<Part>& parts) const {
+    for (Part& part : parts) All(part);
+  }
+  template <typename... Kinds>
+  void operator()(std::variant<Kinds...>& part) const {
+    std::visit(*this, part);
+  }
+  void operator()(Parameters& p) const { All(p.weight, p.bias); }
+  void operator()(GroupScales& s) const { All(s.scale, s.scale_inv, s.amax, s.e8m0); }
+  void operator()(QuantizedTensor& q) const { All(q.data, q.transposed, q.scales, q.residual_sum); }
+  void operator()(op::GetWeights::Result& r) const { All(r.parameters); }
+  void operator()(op::Forward::Result& r) const { All(r.output, r.residual_sum); }
+  void operator()(op::Backward::Result& r) const {
+    All(r.grad_input, r.layer, r.norm, r.through_norm);
+  }
+  void operator()(op::FetchGradients::Result& r) const { All(r.gradients); }
+  void operator()(auto& /*without_tensors*/) const {}
+};
+
 // Null if there is no room.
-std::shared_ptr<const Outcome> Keep(const Call& call, const Outcome& outcome, ReplyBudget& budget) {
-  const uint64_t bytes = call.bytes + outcome.bytes_out + kResultBytes * outcome.results.size();
+std::shared_ptr<const Outcome> Keep(const Outcome& outcome, ReplyBudget& budget) {
+  const uint64_t bytes = outcome.bytes_out + kResultBytes * outcome.results.size();
   if (budget.used.fetch_add(bytes) + bytes > budget.limit) {
     budget.used -= bytes;
     return nullptr;
   }
-  return {new Outcome(outcome), [&budget, bytes](const Outcome* kept) {
+  auto copy = std::make_unique<Outcome>(outcome);
+  Detach()(copy->results);
+  return {copy.release(), [&budget, bytes](const Outcome* kept) {
             delete kept;
             budget.used -= bytes;
           }};
@@ -68,6 +104,8 @@ std::optional<absl::StatusOr<Outcome>> Replies::Begin(const Call& call) {
   }
   if (last.form != FormOf(call)) return Invalid("this fp8d-call-id was given to another call");
   if (last.outcome != nullptr) return *last.outcome;
+  // The session itself knows a retry of the call that committed its last step.
+  if (call.ends_step()) return std::nullopt;
   return AlreadyApplied(
       "this call has taken effect, but its response is gone: it is too old, or there was no room "
       "to keep it (--max_kept_bytes)");
@@ -75,7 +113,7 @@ std::optional<absl::StatusOr<Outcome>> Replies::Begin(const Call& call) {
 
 void Replies::End(const Call& call, const Outcome& outcome, ReplyBudget& budget) {
   if (!call.id || std::ranges::all_of(call.operations, IsRepeatable)) return;
-  Last last{call.id->number, MonotonicNow(), true, FormOf(call), Keep(call, outcome, budget)};
+  Last last{call.id->number, MonotonicNow(), true, FormOf(call), Keep(outcome, budget)};
   const absl::MutexLock lock(mutex_);
   callers_[call.id->caller] = std::move(last);
 }

@@ -113,6 +113,8 @@ struct Session {
   int calls = 0;
   int transfers = 0;
   absl::Duration last_call = -absl::InfiniteDuration();
+  // The step that the last call was to commit, if any.
+  std::optional<uint64_t> stepping_from;
   bool movable = false;
   bool paused = false;
 };

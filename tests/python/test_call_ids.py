@@ -50,6 +50,16 @@ def test_a_call_that_failed_may_be_sent_again(run):
     assert run("7.1", ACCUMULATE[1]).results[0].backward.HasField("grad_input")
 
 
+def test_a_step_whose_response_was_not_kept(shared_server):
+    server = shared_server("cpu", max_kept_bytes=1)
+    with server.client.session() as session:
+        request, metadata = (
+            session_pb2.StepRequest(session_id=session.id),
+            [("fp8d-call-id", "7.1")],
+        )
+        assert [server.stub.Step(request, metadata=metadata).step for _ in range(2)] == [1, 1]
+
+
 def test_an_id_that_was_given_to_another_call(run):
     run("7.1", *ACCUMULATE)
     with raw.refused("INVALID_ARGUMENT", "another call"):

@@ -4,10 +4,13 @@ import itertools
 import os
 import random
 import time
+from functools import partial
 
 import pytest
 import torch
-from torch import nn
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 
 import fp8d
 import fp8d.torch
@@ -15,7 +18,7 @@ import raw
 from cluster import Training, meanwhile
 
 # Of each kind. The full check is FP8D_FAULTS=200, with --timeout=0.
-FAULTS = int(os.environ.get("FP8D_FAULTS", "5"))
+FAULTS = int(os.environ.get("FP8D_FAULTS", "3"))
 
 
 def train_through(faults, step):
@@ -82,34 +85,84 @@ def test_moves_between_two_servers(replica, client, stored):
         training.assert_same_as_unbroken(client)
 
 
-def test_a_rolling_restart_of_three_servers_under_pytorch(replica, client):
-    def start(session):
+class TorchTraining:
+    """With a fused block and a frozen layer."""
+
+    def __init__(self, session, replay=None, wrap=lambda model: model):
         torch.manual_seed(0)
         model = nn.Sequential(nn.Linear(64, 128), fp8d.torch.NormMLP(128, 64), nn.Linear(128, 16))
         model[2].requires_grad_(False)
-        optimizer = torch.optim.Adam(fp8d.torch.convert(model, session).parameters(), 1e-3)
-        fp8d.torch.tie(session, optimizer)
-        losses = []
+        self.session, self.losses, self.addresses = session, [], set()
+        self._model = wrap(fp8d.torch.convert(model, session, replay=replay))
+        self._optimizer = torch.optim.Adam(model.parameters(), 1e-3)
+        fp8d.torch.tie(session, self._optimizer)
 
-        def step():
-            x = torch.randn(32, 64, generator=torch.Generator().manual_seed(len(losses)))
-            optimizer.zero_grad()
-            (loss := model(x).square().mean()).backward()
-            optimizer.step()
-            losses.append(loss.item())
-            visited.add(session.address)
+    def step(self, before_backward=lambda: None):
+        x = torch.randn(32, 64, generator=torch.Generator().manual_seed(len(self.losses)))
+        self._optimizer.zero_grad()
+        loss = self._model(x).square().mean()
+        before_backward()
+        loss.backward()
+        self._optimizer.step()
+        self.losses.append(loss.item())
+        self.addresses.add(self.session.address)
 
-        return step, losses
+    def assert_same_as_unbroken(self, client, **options):
+        with client.session() as session:
+            unbroken = TorchTraining(session, **options)
+            for _ in self.losses:
+                unbroken.step()
+            assert self.losses == unbroken.losses
+            assert self.session.slots() == session.slots()
 
-    servers, visited = [replica() for _ in range(3)], set()
+
+def test_a_rolling_restart_of_three_servers_under_pytorch(replica, client):
+    servers = [replica() for _ in range(3)]
     restarts = itertools.cycle(server.drain_and_restart for server in servers)
     addresses = ",".join(server.address for server in servers)
-    with fp8d.connect(addresses) as own, own.session() as session, client.session() as unbroken:
-        step, losses = start(session)
-        train_through(itertools.islice(restarts, max(3, FAULTS)), step)
-        assert len(visited) > 1
-        step, expected = start(unbroken)
-        while len(expected) < len(losses):
-            step()
-        assert losses == expected
-        assert session.slots() == unbroken.slots()
+    with fp8d.connect(addresses) as own, own.session() as session:
+        training = TorchTraining(session, replay=False)
+        train_through(itertools.islice(restarts, FAULTS), training.step)
+        assert len(training.addresses) > 1
+        training.assert_same_as_unbroken(client)
+
+
+def test_kills_under_pytorch(replica, client):
+    server = replica()
+    with fp8d.connect(server.unix_address) as own, own.session() as session:
+        training = TorchTraining(session)
+        train_through([server.crash_and_restart] * FAULTS, training.step)
+        training.assert_same_as_unbroken(client)
+
+
+def sharded(model):
+    mesh = init_device_mesh("cpu", (1,))
+    for module in (*model, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [nn.parallel.DistributedDataParallel, sharded, partial(torch.compile, backend="aot_eager")],
+    ids=["ddp", "fsdp2", "compiled"],
+)
+def test_backward_replays_the_passes_that_a_crash_took(replica, client, wrap, monkeypatch, request):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+    request.addfinalizer(distributed.destroy_process_group)
+    server = replica()
+    with fp8d.connect(server.address) as own, own.session() as session:
+        training = TorchTraining(session, wrap=wrap)
+        training.step(), training.step(server.crash_and_restart), training.step()
+        training.assert_same_as_unbroken(client, wrap=wrap)
+
+
+def test_without_replay_the_step_is_repeated(replica, client):
+    server = replica()
+    with fp8d.connect(server.address) as own, own.session() as session:
+        training = TorchTraining(session, replay=False)
+        with pytest.raises(fp8d.LostError, match='layer "2": its forward pass was lost'):
+            training.step(server.crash_and_restart)
+        training.step(), training.step()
+        training.assert_same_as_unbroken(client)

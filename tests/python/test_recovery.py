@@ -1,6 +1,7 @@
 """What the client restores after a cut or a restart, and what it reports as lost."""
 
 import contextlib
+import shutil
 import sqlite3
 import threading
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 
 import fp8d
+import raw
 from cluster import meanwhile
 
 RNG = np.random.default_rng(0)
@@ -39,8 +41,8 @@ def test_a_cut_response_is_given_again_and_adds_nothing(cutter):
         assert cutter.cuts == 2
 
 
-def test_a_response_that_could_not_be_kept_is_reported(cutter, start_server):
-    server = start_server(max_kept_bytes=1)
+def test_a_response_that_could_not_be_kept_is_reported(cutter, shared_server):
+    server = shared_server("cpu", max_kept_bytes=1)
     cutter.upstream = lambda: server.address
     with fp8d.connect(cutter.address) as client, client.session() as session:
         layer = session.linear("fc", W)
@@ -50,6 +52,16 @@ def test_a_response_that_could_not_be_kept_is_reported(cutter, start_server):
             layer.backward(X, accumulate=True)
         session.restart_step()
         assert not layer.fetch_gradients()[0].any()
+
+
+def test_kept_responses_hold_none_of_the_pools(server, session):
+    def used():
+        return server.metric("fp8d_memory_bytes", state="used")
+
+    layer = session.linear("fc", np.ones((512, 512), "f"))
+    before = used()
+    layer.fetch_gradients()
+    assert raw.eventually(lambda: used() <= before)
 
 
 @pytest.mark.parametrize("recipe", ["delayed", "rowwise", "blockwise", "bf16"])
@@ -83,6 +95,28 @@ def test_a_layer_without_a_copy_is_lost_until_its_weights_are_set(home, held):
             use()
     layer.set_weights(W, B)
     np.testing.assert_array_equal(layer.forward(X), y)
+
+
+def test_weights_whose_call_timed_out_are_not_rolled_back(home, held):
+    layer = held.linear("fc", W[:8, :8])
+    with home.server.paused(), pytest.raises(fp8d.DeadlineExceededError), fp8d.deadline(0.1):
+        layer.set_weights(OTHER_W[:8, :8])
+    home.crash_and_restart()
+    with pytest.raises(fp8d.LostError, match="no copy of its last weights"):
+        layer.weights()
+
+
+def test_a_store_that_has_gone_back_is_named(home, held):
+    home.kill()
+    backup = shutil.copytree(home.state_dir, home.state_dir.with_name("backup"))
+    home.start()
+    held.step()
+    home.kill()
+    shutil.rmtree(home.state_dir)
+    backup.rename(home.state_dir)
+    home.start()
+    with pytest.raises(fp8d.FailedPreconditionError, match=r"reached step 1.*back with step 0"):
+        held.step()
 
 
 def test_lost_passes_and_sums_are_named_until_the_step_restarts(home, held):

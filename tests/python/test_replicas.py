@@ -72,6 +72,39 @@ def test_an_idle_session_moves_and_its_other_holders_follow(replica):
     assert new.session_ids() == []
 
 
+def test_a_move_does_not_undo_another_holders_weights(replica):
+    old, new = replica(), replica()
+    with connect(old, new) as client, client.session() as session:
+        ours, theirs = session.linear("fc", X), client.attach(session.id).layer("fc")
+        theirs.set_weights(2 * X)
+        old.drain()
+        with pytest.raises(fp8d.LostError, match="no copy of its last weights"):
+            theirs.weights()
+        assert session.layers() == {}
+        theirs.set_weights(2 * X)
+        np.testing.assert_array_equal(ours.weights().weight, 2 * X)
+
+
+def test_a_session_that_no_server_takes_can_still_be_saved(replica):
+    old, new = replica(), replica(max_history_len=16)
+    with connect(old, new, reconnect=2) as client, client.session(history_len=17) as session:
+        session.step({"x": 3})
+        state = session.state_dict()
+        old.drain()
+        with pytest.raises(fp8d.UnavailableError):
+            session.step()
+        assert session.state_dict() == state
+
+
+def test_a_pass_that_outlasts_a_step_does_not_hold_up_a_drain(replica):
+    home = replica(shutdown_grace="200s")
+    with connect(home) as client, client.session() as session:
+        session.linear("fc", X).forward(X)
+        begin_drain(home)
+        session.step()
+        assert home.server.process.wait(60) == 0
+
+
 def test_a_drain_lets_open_passes_finish_and_takes_no_new_work(replica):
     home = replica(shutdown_grace="100s")
     stub, health = home.server.stub, health_pb2_grpc.HealthStub(home.server.channel)

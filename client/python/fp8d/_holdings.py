@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -13,7 +13,14 @@ import numpy as np
 
 from fp8d._backoff import Backoff
 from fp8d._enums import RECIPES, SCALINGS
-from fp8d._errors import REFUSALS, AlreadyExistsError, LostError, NotFoundError, UnavailableError
+from fp8d._errors import (
+    REFUSALS,
+    AlreadyExistsError,
+    DisplacedError,
+    LostError,
+    NotFoundError,
+    UnavailableError,
+)
 from fp8d._handles import Handles
 from fp8d._info import LayerInfo
 from fp8d._items import Weights
@@ -28,15 +35,20 @@ _OTHER_HOLDER_SECONDS = 10.0
 @dataclass(slots=True)
 class _Layer:
     info: LayerInfo
-    # Whether this holder has made it or set its weights.
+    # Whether this holder may be the last to have set its weights.
     written: bool = False
     # Whether to have a copy.
     keep: bool = False
+    # Only while it is known to equal the server's weights, as of `version`.
     copy: Weights | None = None
+    version: int = 0
+
+    def is_all(self, weights: Weights) -> bool:
+        return bool(weights.weight and (weights.bias or not self.info.has_bias))
 
 
 class Holdings:
-    """Its methods run within `Home.run`, except for `restore`, which runs alone.
+    """Its methods run within `Home.run`, or while it finds a server and nothing else runs.
 
     Attributes:
         lost_layers, lost_sums: By the layers' names. While they are empty, nothing needs a check.
@@ -68,49 +80,79 @@ class Holdings:
         self._layers.setdefault(info.name, _Layer(info))
 
     def made(self, info: LayerInfo, copy: Weights | None) -> None:
-        self._layers[info.name] = _Layer(info, written=True, keep=copy is not None, copy=copy)
+        self._layers[info.name] = _Layer(info, True, copy is not None, copy, info.weight_version)
         self.lost_layers.discard(info.name)
         self.sums.discard(info.name)
 
+    @contextlib.contextmanager
+    def setting(self, transport: Transport, weights: Sequence[Weights]) -> Iterator[None]:
+        """Around the calls that set these weights, and `updated`."""
+        for each in weights if self.lost_layers else ():
+            if each.layer in self.lost_layers and self._layers[each.layer].is_all(each):
+                self._make(transport, each)
+            self.need_layers(transport, [each.layer])
+        try:
+            yield
+        except BaseException as error:
+            refused = len(weights) == 1 and isinstance(error, REFUSALS)
+            if not refused and not isinstance(error, DisplacedError):
+                # The server may have taken any of them.
+                for each in weights:
+                    if layer := self._layers.get(each.layer):
+                        layer.copy = None
+            raise
+
     def updated(self, info: LayerInfo, copy: Weights | None) -> None:
         layer = self._layers.setdefault(info.name, _Layer(info))
+        if copy and not layer.is_all(copy):
+            current = layer.copy if info.weight_version == layer.version + 1 else None
+            copy = current and copy.over(current)
         layer.info, layer.written = info, True
-        if copy and layer.copy:
-            layer.copy = copy.over(layer.copy)
+        layer.copy, layer.version = copy, info.weight_version
+
+    def compare(self, on_server: Iterable[layer_pb2.Layer]) -> None:
+        """Gives up the copies that another holder's weights have replaced."""
+        versions = {layer.name: layer.weight_version for layer in on_server}
+        for name, layer in self._layers.items():
+            if layer.copy and name not in self.lost_layers and versions.get(name) != layer.version:
+                layer.copy, layer.written = None, False
 
     def deleted(self, name: str) -> None:
         self._layers.pop(name, None)
         for names in (self.lost_layers, self.lost_sums, self.sums):
             names.discard(name)
 
-    def restore(self, transport: Transport) -> None:
-        """At a server that has none of it."""
+    def lose(self) -> None:
+        """On coming to a server that has none of it."""
         self.lost_sums |= self.sums
         self.sums.clear()
         for handles in self._all_handles():
             handles.lose()
         self.lost_layers.update(self._layers)
-        for name, layer in self._layers.items():
+        for layer in self._layers.values():
+            layer.version = 0
+
+    def restore(self, transport: Transport) -> None:
+        """For the other holders' sake. What fails here is tried again at the layer's next use."""
+        for layer in self._layers.values():
             if layer.copy:
-                # The layer's next use tries again, and reports the cause.
                 with contextlib.suppress(*REFUSALS):
-                    self._make(transport, name, layer.copy)
+                    self._make(transport, layer.copy)
 
     def need_layers(self, transport: Transport, names: Iterable[str]) -> None:
-        """Raises LostError for a layer that no holder has made again."""
+        """Makes those that were lost again, or raises LostError."""
         for name in self.lost_layers.intersection(names):
             layer = self._layers[name]
             if layer.copy:
-                self._make(transport, name, layer.copy)
+                self._make(transport, layer.copy)
+            # What another holder has restored would lack this one's weights.
+            elif not layer.written and self._comes_back(transport, name):
+                self.lost_layers.discard(name)
             else:
-                self._find(transport, name, 0 if layer.written else _OTHER_HOLDER_SECONDS)
-
-    def need_layer_for(self, transport: Transport, weights: Weights) -> None:
-        """Makes a lost layer from these, if they are all that it has."""
-        if (name := weights.layer) in self.lost_layers:
-            if weights.weight and (weights.bias or not self._layers[name].info.has_bias):
-                self._make(transport, name, weights)
-            self.need_layers(transport, [name])
+                raise LostError(
+                    f'layer "{name}" was lost with the server, and this holder has no copy of '
+                    "its last weights; set them again"
+                )
 
     def need_sums(self, names: Iterable[str]) -> None:
         for name in self.lost_sums.intersection(names):
@@ -139,30 +181,31 @@ class Holdings:
         with self._lock:
             return list(self._handles)
 
-    def _make(self, transport: Transport, name: str, weights: Weights) -> None:
-        info, first = self._layers[name].info, weights
+    def _make(self, transport: Transport, weights: Weights) -> None:
+        name, first = weights.layer, weights
+        layer = self._layers[name]
         if weights.scale is not None:
-            # A layer cannot be made from a payload.
-            dtype, shape = float_type(info.weight_dtype), (info.out_features, info.in_features)
-            first = Weights(name, HostTensor(dtype, np.zeros(shape, dtype.storage)), weights.bias)
+            # A layer cannot be made from a payload. Until that is set, its weight is all NaN.
+            info, dtype = layer.info, float_type(layer.info.weight_dtype)
+            nans = np.full((info.out_features, info.in_features * dtype.size), 0xFF, np.uint8)
+            first = Weights(name, HostTensor(dtype, nans.view(dtype.storage)), weights.bias)
         with contextlib.suppress(AlreadyExistsError):
-            transport.send(partial(_create_request, info), [first])
+            [made] = transport.send(partial(_create_request, layer.info), [first])
+            layer.version = made.weight_version
         if first is not weights:
-            transport.send(partial(layer_pb2.SetWeightsRequest, layer=name), [weights])
+            [made] = transport.send(partial(layer_pb2.SetWeightsRequest, layer=name), [weights])
+            layer.version = made.weight_version
         self.lost_layers.discard(name)
 
-    def _find(self, transport: Transport, name: str, seconds: float) -> None:
-        backoff = Backoff(min(seconds, self._reconnect))
+    def _comes_back(self, transport: Transport, name: str) -> bool:
+        backoff = Backoff(min(_OTHER_HOLDER_SECONDS, self._reconnect))
         request = session_pb2.GetSessionRequest()
         while all(layer.name != name for layer in transport.call(request).layers):
             try:
                 backoff.await_server(f'layer "{name}" has not been made again')
             except UnavailableError:
-                raise LostError(
-                    f'layer "{name}" was lost with the server, and this holder keeps no copy of '
-                    "its weights; set them again"
-                ) from None
-        self.lost_layers.discard(name)
+                return False
+        return True
 
 
 def _create_request(info: LayerInfo) -> layer_pb2.CreateLayerRequest:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 from fp8d._backoff import Backoff
@@ -69,8 +70,8 @@ class Home(abc.ABC):
         """Whether another server has taken the place of this one."""
 
     @abc.abstractmethod
-    def _relocate(self) -> bool:
-        """Makes one attempt to replace `transport`; False if there is no server for it yet."""
+    def _relocate(self, cause: str) -> None:
+        """Makes one attempt to `_switch`. Raises UnavailableError if there is no server yet."""
 
     def _has_moved(self, error: NotFoundError) -> bool:
         return False
@@ -81,9 +82,15 @@ class Home(abc.ABC):
         line = Line(server, self.settings.reconnect, lambda: home._is_elsewhere(server))
         return Transport(line, self.settings, session)
 
-    def _switch(self, transport: Transport) -> None:
+    @contextlib.contextmanager
+    def _switch(self, transport: Transport) -> Iterator[None]:
+        """Work starts again when the block has ended, even if it fails."""
         old, self.transport = self.transport, transport
-        old.release(session_ends=True)
+        try:
+            old.release(session_ends=True)
+            yield
+        finally:
+            self._displaced, self._saw_drain = None, False
 
     def _run(self, work: Callable[..., _Result], args: Any, kwargs: Any) -> _Result:
         backoff = None
@@ -115,10 +122,11 @@ class Home(abc.ABC):
             if self._relocating.acquire(blocking=False):
                 try:
                     with self._lock:
-                        due = self._displaced is not None and self._working == 0
-                    if due and self._relocate():
-                        self._displaced, self._saw_drain = None, False
-                    if self._displaced is None:
+                        cause, working = self._displaced, self._working
+                    if cause is None:
+                        return
+                    if not working:
+                        self._relocate(cause)
                         return
                 except UnavailableError as error:
                     fault = str(error)
@@ -139,8 +147,9 @@ class ClientHome(Home):
         others = self.servers.survey().with_room()
         return bool(others) and not any(map(server.same_as, others))
 
-    def _relocate(self) -> bool:
-        for server in self.servers.survey().with_room():
-            self._switch(self._transport_to(server, None))
-            return True
-        return False
+    def _relocate(self, cause: str) -> None:
+        willing = self.servers.survey().with_room()
+        if not willing:
+            raise UnavailableError(cause)
+        with self._switch(self._transport_to(willing[0], None)):
+            pass

@@ -134,10 +134,10 @@ class Linear(Chain):
         """
         weights, home = Weights.of(self.name, weight, bias, scale), self._home
         copy = home.holdings.copy_to_keep(weights)
-        home.holdings.need_layer_for(home.transport, weights)
         new_request = partial(layer_pb2.SetWeightsRequest, layer=self.name)
-        [layer] = home.transport.send(new_request, [weights])
-        self._took(layer, weight, copy)
+        with home.holdings.setting(home.transport, [weights]):
+            [layer] = home.transport.send(new_request, [weights])
+            self._took(layer, weight, copy)
 
     def close(self) -> None:
         """Frees the layer, for every holder of the session, and this one's passes. Slots stay."""
@@ -175,11 +175,9 @@ def set_all_weights(home: SessionHome, updates: Mapping[Linear, Sequence[Any]]) 
     transport, holdings, layers = home.transport, home.holdings, list(updates)
     weights = [Weights.of(layer.name, *given) for layer, given in updates.items()]
     copies = [holdings.copy_to_keep(each) for each in weights]
-    if holdings.lost_layers:
-        for each in weights:
-            holdings.need_layer_for(transport, each)
     most = transport.limits.max_call_operations
-    for start in range(0, len(weights), most):
-        items = [WeightsOperation(each) for each in weights[start:][:most]]
-        for index, result in enumerate(transport.send(run_pb2.RunRequest, items), start):
-            layers[index]._took(result, updates[layers[index]][0], copies[index])
+    with holdings.setting(transport, weights):
+        for start in range(0, len(weights), most):
+            items = [WeightsOperation(each) for each in weights[start:][:most]]
+            for index, result in enumerate(transport.send(run_pb2.RunRequest, items), start):
+                layers[index]._took(result, updates[layers[index]][0], copies[index])

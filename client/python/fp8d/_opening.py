@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from fp8d._backoff import Backoff
 from fp8d._errors import Error, NotFoundError, SessionExpiredError, UnavailableError
 from fp8d._scope import current_scope
 from fp8d._servers import Server, Servers, Survey, ask, describe_outage
-from fp8d.v1 import session_pb2
+from fp8d.v1 import layer_pb2, session_pb2
 
 Opening = session_pb2.CreateSessionRequest | session_pb2.ImportSessionRequest
 
 
 class Search(NamedTuple):
-    """Which servers have a session."""
+    """Which servers have a session. It renews no lease, so that stale copies expire."""
 
     survey: Survey
     copies: dict[Server, session_pb2.Session]
+    layers: dict[Server, Sequence[layer_pb2.Layer]]
     # Of the servers that answered that they lack it.
     denials: dict[Server, NotFoundError]
     # Of the addresses that gave neither answer.
@@ -26,11 +28,17 @@ class Search(NamedTuple):
     @staticmethod
     def of(servers: Servers, session_id: str, confirm: bool = True) -> Search:
         survey = servers.survey()
-        answers = ask(survey.servers, session_pb2.RenewSessionRequest(session_id=session_id))
+        answers = ask(survey.servers, session_pb2.GetSessionRequest(session_id=session_id))
         copies = {s: a.session for s, a in answers.items() if not isinstance(a, Error)}
         denials = {s: a for s, a in answers.items() if isinstance(a, NotFoundError)}
         faults = [a for s, a in answers.items() if s not in copies and s not in denials]
-        search = Search(survey, copies, denials, [*survey.faults, *faults])
+        search = Search(
+            survey,
+            copies,
+            {s: answers[s].layers for s in copies},
+            denials,
+            [*survey.faults, *faults],
+        )
         if confirm and not copies and len(denials) > 1:
             # It may have moved between two servers' answers.
             return Search.of(servers, session_id, confirm=False)
@@ -59,12 +67,22 @@ def open_session(
 def find_session(servers: Servers, session_id: str) -> tuple[Server, session_pb2.Session]:
     backoff = Backoff(servers.settings.reconnect)
     with current_scope().with_default(servers.settings.timeout):
-        while not (search := Search.of(servers, session_id)).copies:
-            if not search.faults:
+        while True:
+            search = Search.of(servers, session_id)
+            faults = search.faults
+            if search.copies:
+                server, renew = (
+                    search.best(),
+                    session_pb2.RenewSessionRequest(session_id=session_id),
+                )
+                try:
+                    return server, server.connection.call(renew, server.pin).session
+                except UnavailableError as error:
+                    faults = [error]
+            elif not faults:
                 denials = search.denials.values()
                 raise max(denials, key=lambda error: isinstance(error, SessionExpiredError))
-            backoff.await_server(describe_outage(search.faults))
-    return search.best(), search.copies[search.best()]
+            backoff.await_server(describe_outage(faults))
 
 
 def _choose(survey: Survey, device: str) -> Server:

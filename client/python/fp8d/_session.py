@@ -51,6 +51,13 @@ class Session(Quantizer):
         return self._home.ledger.step
 
     @property
+    def recoverable(self) -> bool:
+        """Whether the session can outlast its server: in a store, or by a move to a replica."""
+        home = self._home
+        lasting = home.transport.server.info.stores_sessions or home.servers.several
+        return lasting and home.settings.reconnect > 0
+
+    @property
     def open_amaxes(self) -> dict[str, float]:
         """By slot, what this object's calls have recorded in the open step. It takes no call."""
         return self._home.ledger.amaxes()
@@ -186,7 +193,12 @@ class Session(Quantizer):
 
     def state_dict(self) -> dict[str, Any]:
         """The scaling state as plain values, for `Client.session(state=...)` on any server."""
-        return _state.to_dict(self._home.call(session_pb2.ExportSessionRequest()).state)
+        try:
+            state = self._home.call(session_pb2.ExportSessionRequest()).state
+        except UnavailableError:
+            if (state := self._home.carried) is None:
+                raise
+        return _state.to_dict(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Goes on from a `state_dict()`, in a new session with a new `id` and no layers.

@@ -34,6 +34,7 @@ class SessionHome(Home):
     Attributes:
         session: As it was when this holder came to its server.
         owned: Whether this holder opened the session, and so is the one to move it.
+        carried: Exported from a paused server, until another has the session.
     """
 
     def __init__(
@@ -43,8 +44,8 @@ class SessionHome(Home):
         self.session, self.owned = session, owned
         self.ledger = Ledger(session.step)
         self.holdings = Holdings(self.settings.reconnect)
-        # Exported from a paused server, until another has the session.
-        self._carried: session_pb2.SessionState | None = None
+        self.carried: session_pb2.SessionState | None = None
+        self._renewed_step = 0
         self._movable = False
         self._lease = Cancellation()
         self._renewer: threading.Thread | None = None
@@ -68,7 +69,8 @@ class SessionHome(Home):
         self.session, self.owned = session, True
         self.ledger = Ledger(session.step)
         self.holdings = Holdings(self.settings.reconnect)
-        self._displaced, self._carried, self._lease = None, None, Cancellation()
+        self._displaced, self.carried, self._lease = None, None, Cancellation()
+        self._renewed_step = 0
 
     def leave(self, *, session_ends: bool) -> None:
         self.owned = False
@@ -101,8 +103,14 @@ class SessionHome(Home):
         return request
 
     def _renew(self) -> None:
-        if self.transport.call(self._renewal()).session.paused and self._movable:
+        renewed = self.transport.call(self._renewal()).session
+        self._renewed_step = renewed.step
+        if renewed.paused and self._movable:
             raise DrainingError(f"the server at {self.transport.server.address} is stopping")
+
+    def _last_step(self) -> int:
+        """A copy of the session that is at an earlier one is stale."""
+        return max(self.ledger.step, self._renewed_step)
 
     def _search(self) -> Search:
         return Search.of(self.servers, self.session.id)
@@ -113,56 +121,75 @@ class SessionHome(Home):
         copies = self._search().copies
         if any(map(server.same_as, copies)):
             return False
-        return any(copy.step >= self.ledger.step for copy in copies.values())
+        return any(copy.step >= self._last_step() for copy in copies.values())
 
     def _has_moved(self, error: NotFoundError) -> bool:
         expired = isinstance(error, SessionExpiredError)
         return not expired and self._is_elsewhere(self.transport.server)
 
-    def _relocate(self) -> bool:
+    def _relocate(self, cause: str) -> None:
         search, old = self._search(), self.transport.server
-        if search.copies and search.copies[best := search.best()].step >= self.ledger.step:
-            if search.copies[best].paused:
-                return self.owned and self._move(search, best)
-            if not best.same_as(old):
-                self._settle(search, best, search.copies[best])
-                return True
-            if not best.info.draining:
-                cause, self._displaced = self._displaced, None
-                raise FailedPreconditionError(
-                    f"a call for {old.address} reached another server ({cause}); give connect "
-                    "the servers' own addresses, and not a load balancer's"
-                )
-            return False
+        for server in filter(old.same_as, search.copies):
+            self.holdings.compare(search.layers[server])
+        best = search.best() if search.copies else None
+        if best is None or search.copies[best].step < self._last_step():
+            self._replace_missing(search, cause)
+        elif search.copies[best].paused and self.owned:
+            self._move(search, best, cause)
+        elif search.copies[best].paused or (best.same_as(old) and best.info.draining):
+            raise UnavailableError(cause)
+        elif best.same_as(old):
+            self._displaced = None
+            raise FailedPreconditionError(
+                f"a call for {old.address} reached another server ({cause}); give connect the "
+                "servers' own addresses, and not a load balancer's"
+            )
+        else:
+            self._settle(search, best, search.copies[best])
+
+    def _replace_missing(self, search: Search, cause: str) -> None:
+        """No server that answered has the session as it was."""
+        old, label = self.transport.server, f'session "{self.session.id}"'
         denial = next((e for s, e in search.denials.items() if s.address == old.address), None)
-        if self._carried and self.owned:
-            # Or the session would come back from the old server's store too.
-            return bool(denial or not old.info.stores_sessions) and self._import(search)
+        # A store would bring the session back beside an imported copy.
+        if self.carried and self.owned and (denial or not old.info.stores_sessions):
+            self._import(search, cause)
+            return
         if isinstance(denial, SessionExpiredError):
             raise denial
-        if denial and not search.faults and (self.owned or not self._saw_drain):
+        if search.faults:
+            raise UnavailableError("; ".join(map(str, search.faults)))
+        for server, copy in search.copies.items():
+            if server.address == old.address:
+                raise FailedPreconditionError(
+                    f"{label} had reached step {self._last_step()}, but {old.address} has come "
+                    f"back with step {copy.step}, as from a backup; go on from a saved "
+                    "state_dict(), or attach to it again"
+                )
+        if denial and (self.owned or not self._saw_drain):
             why = "it was deleted" if old.info.stores_sessions else "the server has no --state_dir"
             raise NotFoundError(
-                f'session "{self.session.id}" is gone: {old.address} has restarted without it, '
-                f"since {why}; go on from a saved state_dict()"
+                f"{label} is gone: {old.address} has restarted without it, since {why}; go on "
+                "from a saved state_dict()"
             )
-        return False
+        raise UnavailableError(cause)
 
-    def _move(self, search: Search, paused: Server) -> bool:
+    def _move(self, search: Search, paused: Server, cause: str) -> None:
         export = session_pb2.ExportSessionRequest(session_id=self.session.id)
-        self._carried = paused.connection.call(export, paused.pin).state
-        if self._import(search):
-            return True
-        # So that the server exits, and the next on its address can take the session.
-        wait = session_pb2.RenewSessionRequest(session_id=self.session.id, movable=False)
-        paused.connection.call(wait, paused.pin)
-        return False
+        self.carried = paused.connection.call(export, paused.pin).state
+        try:
+            self._import(search, cause)
+        except UnavailableError:
+            # So that the server exits, and the next on its address can take the session.
+            wait = session_pb2.RenewSessionRequest(session_id=self.session.id, movable=False)
+            paused.connection.release(wait)
+            raise
 
-    def _import(self, search: Search) -> bool:
+    def _import(self, search: Search, cause: str) -> None:
         session = self.session
         request = session_pb2.ImportSessionRequest(
             session_id=session.id,
-            state=self._carried,
+            state=self.carried,
             lease_seconds=session.lease_seconds,
             label=session.label,
         )
@@ -174,25 +201,26 @@ class SessionHome(Home):
                     stale = session_pb2.DeleteSessionRequest(session_id=session.id)
                     server.connection.call(stale, server.pin)
                 imported = server.connection.call(request, server.pin).session
-            except (DrainingError, *REFUSALS):
-                continue
-            self._settle(search, server, imported)
-            return True
-        return False
+            except (DrainingError, *REFUSALS) as error:
+                cause += f"; {server.address} refused the session: {error}"
+            else:
+                self._settle(search, server, imported)
+                return
+        raise UnavailableError(cause)
 
     def _settle(self, search: Search, server: Server, session: session_pb2.Session) -> None:
-        self._carried = None
+        self.carried = None
         if self.owned:
             delete = session_pb2.DeleteSessionRequest(session_id=session.id)
             for other in search.copies.keys() - {server}:
                 other.connection.release(delete)
         transport = self._transport_to(server, session)
-        if self._movable:
-            transport.call(self._renewal())
+        transport.call(self._renewal())
         if session.step == self.ledger.step:
             # Another holder may commit the step meanwhile.
             with contextlib.suppress(StaleStepError):
                 transport.send(self.ledger.new_request, self.ledger.observations())
-        self.holdings.restore(transport)
+        self.holdings.lose()
         self.session = session
-        self._switch(transport)
+        with self._switch(transport):
+            self.holdings.restore(transport)

@@ -28,6 +28,7 @@ def convert(
     filter: Callable[[nn.Module, str], bool] | None = None,
     prefix: str = "",
     fp8_all_gather: bool = False,
+    replay: bool | None = None,
     input_scaling: str | None = None,
     weight_scaling: str | None = None,
     grad_output_scaling: str | None = None,
@@ -46,6 +47,8 @@ def convert(
         prefix: Starts the layers' names on the server, to keep two models in a session apart.
         fp8_all_gather: Has FSDP2 all-gather the weights in FP8. It replaces their parameters, so
             call `fully_shard` and make the optimizer afterwards.
+        replay: Saves each layer's input, as PyTorch does, to run a forward pass again that was
+            lost with the server. By default, it is on if the session is `recoverable`.
 
     The other arguments are those of `Session.linear`.
     """
@@ -70,13 +73,14 @@ def convert(
     if not chosen:
         warnings.warn("fp8d.torch.convert found no layer to convert", stacklevel=2)
 
+    replay = session.recoverable if replay is None else replay
     owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
     for name, (module, kind) in chosen.items():
         plain_class = module._plain_class if isinstance(module, Converted) else type(module)
         module.__class__ = kind
         assert isinstance(module, Converted)
         module._plain_class = plain_class
-        mirror = Mirror(module, session, name, options, transposed=kind is TransposedLinear)
+        mirror = Mirror(module, session, name, options, kind is TransposedLinear, replay)
         module._mirror, module._runner = mirror, LinearRunner(mirror)
         # A tied weight's other owner, such as an embedding, needs it in full precision.
         if fp8_all_gather and owners[id(module.weight)] == 1:

@@ -59,9 +59,10 @@ class Mirror:
         name: str,
         options: Mapping[str, Any],
         transposed: bool,
+        replay: bool,
     ) -> None:
         self.module, self.session, self.name = module, session, name
-        self.transposed = transposed
+        self.transposed, self.replay = transposed, replay
         self.changed, self.suspect, self.trained = True, False, False
         self.gather: Gather | None = None
         self.recipe: str = options["recipe"]

@@ -5,6 +5,7 @@ Eager calls go around the operators, whose dispatch would double the client's ti
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 import fp8d
-from fp8d.torch._runner import Runner
+from fp8d.torch._runner import ATTEMPTS, Runner
 
 
 def call(
@@ -32,7 +33,8 @@ def call(
     if torch.compiler.is_compiling():
         # The compiler merges equal calls, but never those on the results of two `empty`s.
         distinct = torch.empty(0, device="cpu")
-        y, _ = _forward(x, parameters, runner.key, distinct, features, dtype, record, tracked)
+        options = features, dtype, record, tracked, runner.replays
+        y, _ = _forward(x, parameters, runner.key, distinct, *options)
     elif tracked:
         y = _Eager.apply(runner, dtype, record, x, *parameters)  # type: ignore[no-untyped-call]
     else:
@@ -40,19 +42,20 @@ def call(
     return y
 
 
-def _start(runner: Runner, x: Tensor, dtype: torch.dtype, record: bool) -> tuple[Tensor, Tensor]:
-    """Returns the output, and what to save for `_finish`: a ticket, or else the input.
-
-    The server records whatever it keeps. So a pass in eval mode keeps nothing, and runs again in
-    the rare case that it gets a backward.
-    """
-    return runner.forward(x, dtype) if record else (runner.run(x, dtype, False), x)
-
-
 def _finish(
-    runner: Runner, saved: Tensor, grad: Tensor, needs: Sequence[bool]
+    runner: Runner, ticket: Tensor | None, x: Tensor | None, grad: Tensor, needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    ticket = runner.forward(saved, grad.dtype)[1] if saved.is_floating_point() else saved
+    """Runs the forward pass again from `x`, if that was saved and the server keeps no pass.
+
+    The server records whatever it keeps. So a pass in eval mode keeps nothing and has no ticket.
+    """
+    if x is not None:
+        for _ in range(ATTEMPTS - 1):
+            if ticket is not None:
+                with contextlib.suppress(fp8d.LostError):
+                    return runner.backward(ticket, grad, needs)
+            ticket = runner.forward(x, grad.dtype)[1]
+    assert ticket is not None
     return runner.backward(ticket, grad, needs)
 
 
@@ -61,10 +64,11 @@ class _Eager(torch.autograd.Function):
     def forward(
         ctx: Any, runner: Runner, dtype: torch.dtype, record: bool, x: Tensor, *parameters: Tensor
     ) -> Tensor:
-        y, saved = _start(runner, x, dtype, record)
+        y, ticket = runner.forward(x, dtype) if record else (runner.run(x, dtype, False), None)
         ctx.runner = runner
         # A pass that runs again needs the same weights, and autograd checks what is saved.
-        ctx.save_for_backward(saved, *(() if record else parameters))
+        again = (x, *parameters) if runner.replays or not record else (None,)
+        ctx.save_for_backward(ticket, *again)
         return y
 
     @staticmethod
@@ -75,8 +79,8 @@ class _Eager(torch.autograd.Function):
                 f"{ctx.runner.label}: create_graph=True is not supported; leave this layer out of "
                 "convert with a filter"
             )
-        saved, *_ = ctx.saved_tensors
-        return None, None, None, *_finish(ctx.runner, saved, grad, ctx.needs_input_grad[3:])
+        ticket, x, *_ = ctx.saved_tensors
+        return None, None, None, *_finish(ctx.runner, ticket, x, grad, ctx.needs_input_grad[3:])
 
 
 @torch.library.custom_op("fp8d::forward", mutates_args=())
@@ -89,6 +93,7 @@ def _forward(
     dtype: torch.dtype,
     record: bool,
     tracked: bool,
+    replays: bool,
 ) -> tuple[Tensor, Tensor]:
     runner = Runner.find(key)
     if record and tracked:
@@ -106,6 +111,7 @@ def _(
     dtype: torch.dtype,
     record: bool,
     tracked: bool,
+    replays: bool,
 ) -> tuple[Tensor, Tensor]:
     return x.new_empty((*x.shape[:-1], features), dtype=dtype), torch.empty_like(key)
 
@@ -113,7 +119,8 @@ def _(
 @torch.library.custom_op("fp8d::backward", mutates_args=())
 def _backward(
     grad: Tensor,
-    saved: Tensor,
+    ticket: Tensor | None,
+    x: Tensor | None,
     parameters: list[Tensor],
     key: Tensor,
     features: int,
@@ -121,7 +128,7 @@ def _backward(
     needs: list[bool],
 ) -> list[Tensor]:
     """Returns only the gradients that are needed. `features` and `dtype` are the input's."""
-    found = _finish(Runner.find(key), saved, grad, needs)
+    found = _finish(Runner.find(key), ticket, x, grad, needs)
     dtypes = [dtype, *(p.dtype for p in parameters)]
     return [g.to(d) for g, d, n in zip(found, dtypes, needs, strict=True) if n and g is not None]
 
@@ -129,7 +136,8 @@ def _backward(
 @_backward.register_fake
 def _(
     grad: Tensor,
-    saved: Tensor,
+    ticket: Tensor | None,
+    x: Tensor | None,
     parameters: list[Tensor],
     key: Tensor,
     features: int,
@@ -142,17 +150,18 @@ def _(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    x, parameters, key, *_, record, _ = inputs
-    ctx.save_for_backward(output[1] if record else x, key, *parameters)
+    x, parameters, key, *_, record, _, replays = inputs
+    ticket, again = output[1] if record else None, x if replays or not record else None
+    ctx.save_for_backward(ticket, again, key, *parameters)
     ctx.input = x.shape[-1], x.dtype
     ctx.needs = [tensor.requires_grad for tensor in (x, *parameters)]
 
 
 def _differentiate(ctx: Any, grad: Tensor, _: Tensor | None) -> tuple[Any, ...]:
-    saved, key, *parameters = ctx.saved_tensors
-    found = iter(_backward(grad, saved, parameters, key, *ctx.input, ctx.needs))
+    ticket, x, key, *parameters = ctx.saved_tensors
+    found = iter(_backward(grad, ticket, x, parameters, key, *ctx.input, ctx.needs))
     dx, *rest = (next(found) if needed else None for needed in ctx.needs)
-    return dx, rest, None, None, None, None, None, None
+    return dx, rest, None, None, None, None, None, None, None
 
 
 _forward.register_autograd(_differentiate, setup_context=_save)

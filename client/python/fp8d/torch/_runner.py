@@ -17,6 +17,8 @@ from fp8d.torch._mirror import Mirror
 
 Chain = fp8d.Linear | fp8d.Block
 
+# Of a pass that is lost with its server each time.
+ATTEMPTS = 8
 _NUMBERS = itertools.count(1)
 _RUNNERS: weakref.WeakValueDictionary[int, Runner] = weakref.WeakValueDictionary()
 
@@ -36,10 +38,12 @@ class Runner(abc.ABC):
     Attributes:
         key: Names this runner to the operators. Were it an int, equal blocks of a model would each
             be compiled anew.
+        replays: Whether autograd saves a pass's input too, to run it again if it is lost.
     """
 
     def __init__(self, label: str, *mirrors: Mirror) -> None:
         self.label, self.mirrors = label, mirrors
+        self.replays = any(mirror.replay for mirror in mirrors)
         self._passes: dict[int, _Pass] = {}
         number = next(_NUMBERS)
         self.key = torch.from_numpy(np.array([number]))
@@ -87,6 +91,11 @@ class Runner(abc.ABC):
             )
         try:
             gradients = self._backward(self._passes[number].chain, grad, str(number), needs)
+        except fp8d.LostError:
+            raise fp8d.LostError(
+                f"{self.label}: its forward pass was lost with the server; convert with "
+                "replay=True to go on through that"
+            ) from None
         except fp8d.Error as error:
             self._name_in(error)
             raise
@@ -98,12 +107,14 @@ class Runner(abc.ABC):
 
     def _restoring(self, chain: Chain, x: Tensor, dtype: torch.dtype, **options: Any) -> Tensor:
         """`_forward`. After a restart or a move, setting the weights makes the layers again."""
-        try:
-            return self._forward(chain, x, dtype, **options)
-        except fp8d.LostError:
-            for mirror in self.mirrors:
-                mirror.changed = True
-        return self._forward(self._chain(), x, dtype, **options)
+        for _ in range(ATTEMPTS - 1):
+            try:
+                return self._forward(chain, x, dtype, **options)
+            except fp8d.LostError:
+                for mirror in self.mirrors:
+                    mirror.changed = True
+            chain = self._chain()
+        return self._forward(chain, x, dtype, **options)
 
     def _drop(self, number: int) -> None:
         self._passes.pop(number).chain.drop_handles(str(number), defer=True)
