@@ -24,4 +24,6 @@ target_compile_options(fp8ctl PRIVATE -O1)
 set_target_properties(fp8ctl_files fp8ctl_profile fp8ctl PROPERTIES
   UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
+add_subdirectory(checkpoint)
+
 install(TARGETS fp8ctl)

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "client/cli/checkpoint/options.h"
 #include "client/cli/contents.h"
 #include "client/cli/endpoint.h"
 #include "client/cli/workload.h"
@@ -49,6 +50,10 @@ struct DequantizeArgs {
 };
 
 absl::Status RunDequantize(const GlobalOptions& global, const DequantizeArgs& args);
+
+absl::Status RunConvert(const GlobalOptions& global, const ConvertArgs& args);
+// Prints its report also when it fails for the problems that it lists there.
+absl::Status RunVerify(const GlobalOptions& global, const VerifyArgs& args);
 
 struct ProfileArgs {
   Model model = Model::kLinear;

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <iterator>
 
+#include "absl/strings/str_cat.h"
+
 namespace fp8d::cli {
 namespace {
 
@@ -45,6 +47,10 @@ const ElementType* ElementType::FromNpy(std::string_view code) {
 
 const ElementType* ElementType::FromName(std::string_view name) {
   return FindType(&ElementType::name, name);
+}
+
+std::string Describe(const Entry& entry) {
+  return absl::StrCat(entry.type->name, " ", client::ToString(entry.shape));
 }
 
 }  // namespace fp8d::cli

@@ -51,6 +51,9 @@ struct Entry {
   bool column_major = false;
 };
 
+// As in "bf16 [4, 4]".
+std::string Describe(const Entry& entry);
+
 using Metadata = std::map<std::string, std::string>;
 
 struct Contents {

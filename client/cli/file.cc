@@ -82,6 +82,17 @@ absl::StatusOr<std::string> InputFile::ReadString(uint64_t offset, uint64_t leng
   return text;
 }
 
+bool WriteAll(int descriptor, uint64_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t count = pwrite(descriptor, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    if (count < 0 && errno == EINTR) continue;
+    if (count < 0) return false;
+    bytes = bytes.subspan(count);
+    offset += count;
+  }
+  return true;
+}
+
 OutputFile::OutputFile(std::string path)
     : path_(std::move(path)),
       temporary_path_(std::filesystem::path(path_).replace_filename(
@@ -116,15 +127,7 @@ OutputFile::~OutputFile() {
 }
 
 absl::Status OutputFile::Write(uint64_t offset, std::span<const std::byte> bytes) {
-  while (!bytes.empty()) {
-    const ssize_t count =
-        pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
-    if (count < 0 && errno == EINTR) continue;
-    if (count < 0) return WriteError();
-    bytes = bytes.subspan(count);
-    offset += count;
-  }
-  return absl::OkStatus();
+  return WriteAll(descriptor_, offset, bytes) ? absl::OkStatus() : WriteError();
 }
 
 absl::Status OutputFile::Commit() {

@@ -38,6 +38,9 @@ class InputFile {
   struct stat status_{};
 };
 
+// Returns false with errno set if it fails.
+bool WriteAll(int descriptor, uint64_t offset, std::span<const std::byte> bytes);
+
 // A file that appears under its name only when it is complete. Until Commit() it has a temporary
 // name in the same directory, which destruction, SIGINT, SIGTERM and SIGHUP remove. A process may
 // have one at a time.

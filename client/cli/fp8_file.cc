@@ -31,10 +31,6 @@ Entry ScaleEntry(const Entry& tensor, client::Granularity granularity) {
           .shape = client::ScaleShape(tensor.shape, granularity)};
 }
 
-std::string TypeAndShape(const Entry& entry) {
-  return absl::StrCat(entry.type->name, " ", client::ToString(entry.shape));
-}
-
 absl::StatusOr<Json> ReadRecords(const Metadata& metadata) {
   const auto version = metadata.find(kVersionKey);
   if (version == metadata.end()) {
@@ -82,8 +78,8 @@ absl::StatusOr<Fp8File::Scaling> ParseScaling(const std::string& name, const Jso
   const Entry expected = ScaleEntry(*payload->second, *granularity);
   if (scale->second->type != expected.type || scale->second->shape != expected.shape) {
     return absl::InvalidArgumentError(
-        absl::StrCat("its scale tensor ", Quote(scale_name), " is ", TypeAndShape(*scale->second),
-                     ", but the granularity ", grouping, " needs ", TypeAndShape(expected)));
+        absl::StrCat("its scale tensor ", Quote(scale_name), " is ", Describe(*scale->second),
+                     ", but the granularity ", grouping, " needs ", Describe(expected)));
   }
   return Fp8File::Scaling{*scale->second, *granularity, original_type};
 }

@@ -107,6 +107,50 @@ CLI::App* AddDequantize(CLI::App& app, DequantizeArgs& args) {
   return command;
 }
 
+void AddDirectory(CLI::App& command, const char* name, std::string& path, const char* help) {
+  command.add_option(name, path, help)->type_name("")->required()->check(RefuseEmpty);
+}
+
+CLI::App* AddConvert(CLI::App& app, ConvertArgs& args) {
+  CLI::App* command = app.add_subcommand("convert", "Make a checkpoint that engines load as FP8");
+  AddDirectory(*command, "IN_DIR", args.input, "A Hugging Face model with safetensors weights");
+  AddDirectory(*command, "OUT_DIR", args.output, "A new directory, or an unfinished one to resume");
+  AddEnum(*command, "--scheme", "The values that share a scale, or bf16 to go back; default: block",
+          kSchemes, args.scheme);
+  const auto add_patterns = [&](const char* name, std::vector<std::string>& to, const char* help) {
+    return command->add_option(name, to, help)->option_text("GLOB")->allow_extra_args(false);
+  };
+  add_patterns("--skip", args.skip, "Leave these as they are, as in down_proj or 'layers.0.*'");
+  add_patterns("--only", args.only, "Convert only these linear weights; both may be repeated");
+  command->add_flag("--separate-scales", args.separate_scales,
+                    "With --scheme tensor, share no scale among q, k and v or gate and up");
+  command->add_option("--tp", args.tensor_parallel, "Warn of blocks that N ranks would cut")
+      ->check(CLI::Range(1, 1 << 16))
+      ->option_text("N");
+  command->add_flag("--dry-run", args.dry_run, "Write nothing; print the plan and the sizes");
+  command->add_flag("--no-sync", args.no_sync, "Do not wait for the disk, as cp does not");
+  command->callback([&] {
+    if (args.scheme == Scheme::kBf16 && !(args.skip.empty() && args.only.empty())) {
+      throw CLI::ValidationError("--scheme bf16 converts every weight, so it takes no patterns");
+    }
+    if (args.separate_scales && args.scheme != Scheme::kTensor) {
+      throw CLI::RequiresError("--separate-scales", "--scheme tensor");
+    }
+  });
+  return command;
+}
+
+CLI::App* AddVerify(CLI::App& app, VerifyArgs& args) {
+  CLI::App* command = app.add_subcommand("verify", "Check an FP8 checkpoint against its source");
+  AddDirectory(*command, "IN_DIR", args.source, "The original model");
+  AddDirectory(*command, "OUT_DIR", args.converted, "The FP8 one, from any tool");
+  command->add_option("--min-sqnr", args.min_sqnr_db, "The least for any tensor; default: 20")
+      ->option_text("DB");
+  command->add_flag("--calibrated", args.calibrated,
+                    "Allow values more than one FP8 step from the source, as GPTQ leaves them");
+  return command;
+}
+
 CLI::App* AddProfile(CLI::App& app, ProfileArgs& args) {
   CLI::App* command = app.add_subcommand("profile", "Time a model's training step beside bf16");
   AddEnum(*command, "--model", "Required", kModels, args.model)->required();
@@ -130,7 +174,7 @@ CLI::App* AddProfile(CLI::App& app, ProfileArgs& args) {
 }
 
 int Main(int argc, char** argv) {
-  CLI::App app("Quantizes files to FP8, profiles layers, and shows what an fp8d server is doing.",
+  CLI::App app("Quantizes files and checkpoints to FP8, profiles layers, and shows what a server is doing.",
                "fp8ctl");
   // Subcommands inherit both, so that the global options can follow them.
   app.fallthrough();
@@ -141,6 +185,8 @@ int Main(int argc, char** argv) {
   SessionsArgs sessions_args;
   QuantizeArgs quantize_args;
   DequantizeArgs dequantize_args;
+  ConvertArgs convert_args;
+  VerifyArgs verify_args;
   ProfileArgs profile_args;
   bool compare = false;
   AddGlobalOptions(app, global);
@@ -149,6 +195,8 @@ int Main(int argc, char** argv) {
   const CLI::App* sessions = AddSessions(app, sessions_args);
   const CLI::App* quantize = AddQuantize(app, quantize_args, compare);
   const CLI::App* dequantize = AddDequantize(app, dequantize_args);
+  const CLI::App* convert = AddConvert(app, convert_args);
+  const CLI::App* verify = AddVerify(app, verify_args);
   const CLI::App* profile = AddProfile(app, profile_args);
   try {
     app.parse(argc, argv);
@@ -171,6 +219,10 @@ int Main(int argc, char** argv) {
     status = compare ? RunCompare(global, quantize_args) : RunQuantize(global, quantize_args);
   } else if (dequantize->parsed()) {
     status = RunDequantize(global, dequantize_args);
+  } else if (convert->parsed()) {
+    status = RunConvert(global, convert_args);
+  } else if (verify->parsed()) {
+    status = RunVerify(global, verify_args);
   } else if (profile->parsed()) {
     status = RunProfile(global, profile_args);
   } else {

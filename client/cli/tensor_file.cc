@@ -23,7 +23,8 @@ namespace {
 // The reason why a file that starts with `start` is of neither format.
 std::string_view Misfit(std::string_view start) {
   constexpr std::pair<std::string_view, std::string_view> kSignatures[] = {
-      {"version https://git-lfs", "a Git LFS pointer, not the data; run `git lfs pull`"},
+      {kLfsSignature, kLfsPointer},
+      {kNpyMagic, "a .npy file; save its tensor as safetensors"},
       {"PK\x03\x04",
        "a zip archive, such as .npz or a PyTorch checkpoint; save its tensors as safetensors"},
       {"GGUF", "a GGUF file; start from the model's safetensors"},
@@ -46,14 +47,11 @@ std::string_view Misfit(std::string_view start) {
 }
 
 absl::StatusOr<Contents> ReadContents(const InputFile& file, const std::filesystem::path& path) {
-  ABSL_ASSIGN_OR_RETURN(const std::string start,
-                        file.ReadString(0, std::min<uint64_t>(file.size(), 64)));
-  if (start.starts_with(kNpyMagic)) {
+  if (file.ReadString(0, kNpyMagic.size()).value_or("") == kNpyMagic) {
     const std::string stem = path.stem();
     return ReadNpyHeader(file, IsUtf8(stem) && stem != kMetadataKey ? stem : "tensor");
   }
-  if (LooksLikeSafetensors(start)) return ReadSafetensorsHeader(file);
-  return absl::InvalidArgumentError(Misfit(start));
+  return ReadSafetensors(file);
 }
 
 // A sparse file can claim any size. With an embedded server on the CPU, a tensor and its result
@@ -96,6 +94,13 @@ absl::Status NarrowToFp32(Bytes& bytes) {
 }  // namespace
 
 bool IsNpyPath(std::string_view path) { return absl::EndsWithIgnoreCase(path, ".npy"); }
+
+absl::StatusOr<Contents> ReadSafetensors(const InputFile& file) {
+  ABSL_ASSIGN_OR_RETURN(const std::string start,
+                        file.ReadString(0, std::min<uint64_t>(file.size(), 64)));
+  if (LooksLikeSafetensors(start)) return ReadSafetensorsHeader(file);
+  return absl::InvalidArgumentError(Misfit(start));
+}
 
 absl::StatusOr<TensorReader> TensorReader::Open(const std::string& path) {
   TensorReader reader;

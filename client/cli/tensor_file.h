@@ -20,7 +20,13 @@ namespace fp8d::cli {
 
 using Bytes = std::vector<std::byte>;
 
+inline constexpr std::string_view kLfsSignature = "version https://git-lfs";
+inline constexpr std::string_view kLfsPointer = "a Git LFS pointer, not the data; run `git lfs pull`";
+
 bool IsNpyPath(std::string_view path);
+
+// The header of a safetensors file of any size, or what the file is instead.
+absl::StatusOr<Contents> ReadSafetensors(const InputFile& file);
 
 // A .safetensors or .npy file, told apart by content. Thread-safe. Errors name the path.
 class TensorReader {

@@ -1,0 +1,123 @@
+#include "client/cli/checkpoint/audit.h"
+
+#include <re2/re2.h>
+
+#include <algorithm>
+#include <list>
+#include <set>
+
+#include "absl/strings/match.h"
+#include "absl/strings/str_cat.h"
+#include "client/cli/checkpoint/roles.h"
+#include "client/cli/text.h"
+
+namespace fp8d::cli {
+namespace {
+
+// Loaders read a config's list as names, as parts of names or as patterns.
+class IgnoreList {
+ public:
+  explicit IgnoreList(const std::vector<std::string>& entries) {
+    for (const std::string& entry : entries) {
+      if (entry.starts_with("re:")) {
+        patterns_.emplace_back(entry.substr(3), RE2::Quiet);
+      } else {
+        names_.insert(entry);
+      }
+    }
+  }
+
+  bool SurelyHas(std::string_view module) const {
+    return names_.contains(module) || std::ranges::any_of(patterns_, [&](const RE2& pattern) {
+             return pattern.Match(module, 0, module.size(), RE2::ANCHOR_START, nullptr, 0);
+           });
+  }
+
+  // RE2 lacks some of Python's syntax, such as lookahead.
+  bool MayHave(std::string_view module) const {
+    return SurelyHas(module) || !std::ranges::all_of(patterns_, &RE2::ok) ||
+           std::ranges::any_of(names_, [&](const std::string& name) {
+             return absl::StrContains(module, name) || Matches(name, module);
+           });
+  }
+
+ private:
+  std::set<std::string, std::less<>> names_;
+  std::list<RE2> patterns_;
+};
+
+// Loaders make these themselves, so either side may lack them.
+bool IsOptional(const Checkpoint& source, std::string_view name) {
+  const Json& tied = Field(source.config, "tie_word_embeddings");
+  return name.ends_with("rotary_emb.inv_freq") || name.ends_with(".position_ids") ||
+         (name.ends_with("lm_head.weight") && (!tied.is_boolean() || tied.get<bool>()));
+}
+
+bool IsComparable(const Entry& tensor) {
+  return tensor.type->is_wide_float() && !tensor.type->is_float64();
+}
+
+}  // namespace
+
+Audit Audit::Of(const Checkpoint& source, const Checkpoint& converted) {
+  Audit audit{.problems = converted.misplaced};
+  std::ranges::copy(converted.unindexed, std::back_inserter(audit.problems));
+  if (!Field(converted.config, kQuantizationKey).is_object()) {
+    audit.problems.emplace_back("config.json has no quantization_config, so loaders use no scales");
+  }
+  const auto fault = [&](const Entry& tensor, const auto&... words) {
+    audit.problems.push_back(absl::StrCat("tensor ", Quote(tensor.name), " ", words...));
+  };
+  const Declared declared = Declared::Of(converted.config);
+  const IgnoreList ignored(declared.ignored);
+  std::set<std::string> scale_names;
+
+  const auto check = [&](const Stored& original, const Stored& copy) {
+    const std::string module(ModuleOf(copy.name));
+    const bool is_linear = RoleOf(original, source.config) == Role::kLinear;
+    if (copy.type->is_fp8()) {
+      for (const auto suffix : declared.suffixes) scale_names.insert(absl::StrCat(copy.name, suffix));
+    }
+    if (copy.shape != original.shape ||
+        (copy.type != original.type &&
+         !(IsComparable(original) && (IsComparable(copy) || copy.type->is_fp8())))) {
+      return fault(copy, "is ", Describe(copy), ", but ", Describe(original), " in the source");
+    }
+    if (!copy.type->is_fp8()) {
+      if (is_linear && declared.covers_all && !ignored.MayHave(module)) {
+        fault(copy, "is ", copy.type->name, ", but config.json does not exempt it from FP8");
+      }
+      audit.pairs.push_back({&original, &copy});
+      return;
+    }
+    if (ignored.SurelyHas(module)) fault(copy, "is FP8, but config.json exempts it");
+    if (declared.static_inputs && is_linear && converted.Find(module + ".input_scale") == nullptr &&
+        converted.Find(module + ".activation_scale") == nullptr) {
+      fault(copy, "has static input scales, but ", Quote(module + ".input_scale"), " is missing");
+    }
+    const absl::StatusOr<StoredScales> scales = StoredScales::Find(converted, declared, copy);
+    if (scales.ok()) {
+      audit.pairs.push_back({&original, &copy, *scales});
+    } else {
+      audit.problems.emplace_back(scales.status().message());
+    }
+  };
+  for (const Shard& shard : source.shards) {
+    for (const Stored* original : shard.tensors) {
+      if (const Stored* copy = converted.Find(original->name)) {
+        check(*original, *copy);
+      } else if (!IsOptional(source, original->name)) {
+        fault(*original, "is missing");
+      }
+    }
+  }
+  for (const auto& [name, tensor] : converted.tensors) {
+    if (source.Find(name) == nullptr && !scale_names.contains(name) && !IsQuantizerState(name) &&
+        !IsOptional(source, name)) {
+      fault(tensor, "is not in the source, and is no scale that config.json calls for");
+    }
+  }
+  return audit;
+}
+
+}  // namespace fp8d::cli

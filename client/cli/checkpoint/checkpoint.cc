@@ -1,0 +1,251 @@
+#include "client/cli/checkpoint/checkpoint.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <set>
+#include <utility>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/strip.h"
+#include "client/cli/checkpoint/config.h"
+#include "client/cli/fp8_file.h"
+#include "client/cli/tensor_file.h"
+#include "client/cli/text.h"
+
+namespace fp8d::cli {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr uint64_t kLargestJsonFile = uint64_t{100} << 20;
+
+bool Exists(const std::string& path) {
+  std::error_code error;
+  return fs::exists(fs::symlink_status(path, error));
+}
+
+absl::Status At(std::string_view path, std::string_view cause) {
+  return absl::InvalidArgumentError(absl::StrCat(path, ": ", cause));
+}
+
+absl::StatusOr<std::unique_ptr<InputFile>> OpenMember(const std::string& path) {
+  std::error_code error;
+  if (fs::is_symlink(path, error) && !fs::exists(path, error)) {
+    return At(path, "a link to a file that is gone; download the model again");
+  }
+  if (fs::is_directory(path, error)) return At(path, "a directory, where a file should be");
+  ABSL_ASSIGN_OR_RETURN(auto file, InputFile::Open(path), _.SetPrepend() << path << ": ");
+  if (file->ReadString(0, kLfsSignature.size()).value_or("") == kLfsSignature) {
+    return At(path, kLfsPointer);
+  }
+  return file;
+}
+
+absl::StatusOr<Json> ReadJsonFile(const std::string& path) {
+  ABSL_ASSIGN_OR_RETURN(const auto file, OpenMember(path));
+  if (file->size() > kLargestJsonFile) {
+    return At(path, "over the limit of " + FormatBytes(kLargestJsonFile) + " for a JSON file");
+  }
+  absl::StatusOr<std::string> text = file->ReadString(0, file->size());
+  if (!text.ok()) return At(path, text.status().message());
+  if (text->starts_with("\xFF\xFE") || text->starts_with("\xFE\xFF")) {
+    return At(path, "UTF-16, which no loader reads; save it as UTF-8");
+  }
+  absl::StatusOr<Json> json = ParseConfig(*text);
+  return json.ok() ? std::move(json) : At(path, json.status().message());
+}
+
+absl::StatusOr<std::set<std::string>> ListNames(const std::string& directory) {
+  std::set<std::string> names;
+  std::error_code error;
+  for (fs::directory_iterator it(directory, error), end; it != end; it.increment(error)) {
+    names.insert(it->path().filename());
+  }
+  if (error) return At(directory, "cannot list: " + error.message());
+  return names;
+}
+
+bool HasSuffix(std::string_view name, std::initializer_list<std::string_view> suffixes) {
+  return std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); });
+}
+
+bool IsPickleName(std::string_view name) { return HasSuffix(name, {".bin", ".pt", ".pth", ".ckpt"}); }
+
+bool HoldsWeights(std::string_view name) {
+  absl::ConsumeSuffix(&name, ".index.json");
+  // In a folder, safetensors belong to another part of the model, such as a pooling head.
+  return IsPickleName(name) ||
+         HasSuffix(name, {".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".tflite"}) ||
+         (name.ends_with(".safetensors") && name.find('/') == std::string_view::npos);
+}
+
+absl::StatusOr<std::set<std::string>> IndexedShards(const Checkpoint& checkpoint) {
+  const std::string path = checkpoint.PathOf(kIndexName);
+  const Json& map = Field(checkpoint.index, "weight_map");
+  if (!map.is_object() || map.empty()) return At(path, "\"weight_map\" is missing or empty");
+  std::set<std::string> names;
+  for (auto entry = map.begin(); entry != map.end(); ++entry) {
+    if (!entry->is_string()) return At(path, "the file of " + Quote(entry.key()) + " is no string");
+    const auto& written = entry->get_ref<const std::string&>();
+    const std::string name = fs::path(written).lexically_normal();
+    if (name.starts_with('/') || name.starts_with("../")) {
+      return At(path, Quote(written) + " is outside the directory; put the shard beside the index");
+    }
+    if (!name.ends_with(".safetensors") || name.find('\0') != std::string::npos ||
+        name.starts_with(kUnfinishedName)) {
+      return At(path, Quote(written) + " is not the name of a .safetensors file");
+    }
+    names.insert(name);
+  }
+  if (!names.contains(kSingleShardName) && Exists(checkpoint.PathOf(kSingleShardName))) {
+    return At(path, "does not name the model.safetensors beside it, and loaders differ in which "
+                    "they take; remove the stale one");
+  }
+  return names;
+}
+
+absl::StatusOr<std::set<std::string>> UnindexedShards(const std::string& directory) {
+  ABSL_ASSIGN_OR_RETURN(const std::set<std::string> files, ListNames(directory));
+  if (files.contains(kSingleShardName)) return std::set<std::string>{kSingleShardName};
+  std::set<std::string> names;
+  for (const std::string& name : files) {
+    // macOS leaves a "._" file beside each file that it copies.
+    if (name.ends_with(".safetensors") && !name.starts_with('.')) names.insert(name);
+  }
+  if (names.empty()) {
+    const auto pickle = std::ranges::find_if(files, IsPickleName);
+    if (pickle == files.end()) return At(directory, "holds no .safetensors file");
+    return At(directory, "has its weights in a pickle, " + Quote(*pickle) +
+                             ", which is never loaded; save the model as safetensors");
+  }
+  for (const std::string& name : names) {
+    if (!IsUtf8(name)) return At(directory, Quote(name) + " is not UTF-8; rename it");
+    const std::string_view stem = absl::StripSuffix(name, ".safetensors");
+    const size_t of = stem.rfind("-of-");
+    if (size_t count = 0; of != std::string_view::npos &&
+                          absl::SimpleAtoi(stem.substr(of + 4), &count) && count != names.size()) {
+      return At(directory, absl::StrCat("has no index and ", Count(names.size(), "shard"), ", but ",
+                                        Quote(name), " is one of ", count, "; finish the download"));
+    }
+  }
+  return names;
+}
+
+absl::Status AddShard(const std::string& name, Checkpoint& checkpoint) {
+  const std::string path = checkpoint.PathOf(name);
+  if (!Exists(path)) return At(path, "in the index, but missing; finish the download");
+  ABSL_ASSIGN_OR_RETURN(const auto file, OpenMember(path));
+  ABSL_ASSIGN_OR_RETURN(Contents contents, ReadSafetensors(*file), _.SetPrepend() << path << ": ");
+  Shard& shard = checkpoint.shards.emplace_back(name, std::move(contents.metadata));
+  for (const Entry& entry : contents.entries) {
+    const auto [place, added] = checkpoint.tensors.emplace(entry.name, Stored{entry, path});
+    if (!added) {
+      return At(path, absl::StrCat("tensor ", Quote(entry.name), " is also in ", place->second.path,
+                                   "; remove the stale shard"));
+    }
+    shard.tensors.push_back(&place->second);
+  }
+  return absl::OkStatus();
+}
+
+void CompareWithIndex(Checkpoint& checkpoint) {
+  const Json& map = Field(checkpoint.index, "weight_map");
+  for (auto entry = map.begin(); entry != map.end(); ++entry) {
+    const std::string shard = fs::path(entry->get<std::string>()).lexically_normal();
+    const Stored* tensor = checkpoint.Find(entry.key());
+    if (tensor != nullptr && tensor->path == checkpoint.PathOf(shard)) continue;
+    checkpoint.misplaced.push_back(absl::StrCat("the index puts tensor ", Quote(entry.key()),
+                                                " in ", Quote(shard), ", which lacks it"));
+  }
+  for (const auto& [name, tensor] : checkpoint.tensors) {
+    if (!map.contains(name)) checkpoint.unindexed.push_back("the index lacks tensor " + Quote(name));
+  }
+}
+
+absl::Status AddOtherFiles(const Checkpoint& checkpoint, const std::string& folder,
+                           OtherFiles& files) {
+  ABSL_ASSIGN_OR_RETURN(const auto entries, ListNames(checkpoint.PathOf(folder)));
+  for (const std::string& entry : entries) {
+    const std::string name = folder + entry;
+    const std::string path = checkpoint.PathOf(name);
+    if (name == kConfigName || name == kIndexName ||
+        std::ranges::count(checkpoint.shards, name, &Shard::name) > 0) {
+      continue;
+    }
+    std::error_code error;
+    const bool is_folder = fs::is_directory(path, error);
+    if (is_folder ? fs::is_symlink(path, error) : HoldsWeights(name)) {
+      files.left_out.push_back(name);
+    } else if (!is_folder) {
+      ABSL_ASSIGN_OR_RETURN(const auto file, OpenMember(path));
+      const client::Shape shape = {static_cast<int64_t>(file->size())};
+      files.to_copy.push_back({{name, ElementType::FromName("uint8"), shape}, path});
+    } else if (!entry.starts_with('.')) {
+      ABSL_RETURN_IF_ERROR(AddOtherFiles(checkpoint, name + "/", files));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Checkpoint> Checkpoint::Open(const std::string& directory) {
+  Checkpoint checkpoint;
+  checkpoint.directory = directory;
+  if (std::error_code error; !fs::is_directory(directory, error)) {
+    return At(directory, error ? error.message() + "; name the directory of a downloaded model"
+                               : "not a directory; name the one that holds config.json");
+  }
+  if (!Exists(checkpoint.PathOf(kConfigName))) {
+    if (Exists(checkpoint.PathOf(kUnfinishedName))) {
+      return At(directory, "an unfinished conversion; run the same `fp8ctl convert` again");
+    }
+    return At(directory, Exists(checkpoint.PathOf("snapshots"))
+                             ? "a Hugging Face cache entry; name a directory in its snapshots/"
+                             : "has no config.json; for a lone file, use `fp8ctl quantize`");
+  }
+  ABSL_ASSIGN_OR_RETURN(checkpoint.config, ReadJsonFile(checkpoint.PathOf(kConfigName)));
+  const bool indexed = Exists(checkpoint.PathOf(kIndexName));
+  if (indexed) {
+    ABSL_ASSIGN_OR_RETURN(checkpoint.index, ReadJsonFile(checkpoint.PathOf(kIndexName)));
+  }
+  ABSL_ASSIGN_OR_RETURN(const std::set<std::string> names,
+                        indexed ? IndexedShards(checkpoint) : UnindexedShards(directory));
+  for (const std::string& name : names) ABSL_RETURN_IF_ERROR(AddShard(name, checkpoint));
+  if (indexed) CompareWithIndex(checkpoint);
+  return checkpoint;
+}
+
+std::string Checkpoint::PathOf(std::string_view name) const { return fs::path(directory) / name; }
+
+const Stored* Checkpoint::Find(std::string_view name) const {
+  const auto found = tensors.find(name);
+  return found == tensors.end() ? nullptr : &found->second;
+}
+
+absl::Status Checkpoint::CheckOriginal() const {
+  for (const Json* part : {&config, &Field(config, "text_config")}) {
+    const Json& settings = Field(*part, kQuantizationKey);
+    if (settings.is_null()) continue;
+    return At(directory,
+              absl::StrCat("already quantized, by the method ",
+                           Quote(StringField(settings, "quant_method").value_or("unknown")),
+                           "; start from the original"));
+  }
+  for (const Shard& shard : shards) {
+    Contents contents{.metadata = shard.metadata};
+    for (const Entry* tensor : shard.tensors) contents.entries.push_back(*tensor);
+    ABSL_RETURN_IF_ERROR(CheckNotQuantized(contents)).SetPrepend() << PathOf(shard.name) << ": ";
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<OtherFiles> Checkpoint::ListOtherFiles() const {
+  OtherFiles files;
+  ABSL_RETURN_IF_ERROR(AddOtherFiles(*this, "", files));
+  return files;
+}
+
+}  // namespace fp8d::cli

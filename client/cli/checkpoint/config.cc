@@ -1,0 +1,146 @@
+#include "client/cli/checkpoint/config.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_replace.h"
+
+namespace fp8d::cli {
+namespace {
+
+// Each is parsed as a string that starts with U+0000, and so is no name or path.
+constexpr std::pair<std::string_view, std::string_view> kPythonNumbers[] = {
+    {"-Infinity", R"("\u0000-Infinity")"},
+    {"Infinity", R"("\u0000Infinity")"},
+    {"NaN", R"("\u0000NaN")"}};
+
+int64_t Positive(const Json& value) {
+  return value.is_number_unsigned() && value.get<uint64_t>() < (uint64_t{1} << 40)
+             ? value.get<int64_t>()
+             : 0;
+}
+
+bool Is(const Json& value, std::string_view text) {
+  return value.is_string() && value.get_ref<const std::string&>() == text;
+}
+
+Grouping BlockOf(const Json& sides) {
+  if (!sides.is_array() || sides.size() != 2) return {kBlockSide, kBlockSide};
+  return {Positive(sides[0]), Positive(sides[1])};
+}
+
+void ReadConfigGroups(const Json& groups, Declared& declared) {
+  for (const Json& group : groups) {
+    const Json& weights = Field(group, "weights");
+    const Json& strategy = Field(weights, "strategy");
+    if (Is(strategy, "tensor")) declared.groupings.push_back({0, 0});
+    if (Is(strategy, "channel")) declared.groupings.push_back({1, 0});
+    if (Is(strategy, "group")) {
+      declared.groupings.push_back({1, Positive(Field(weights, "group_size"))});
+    }
+    if (Is(strategy, "block")) {
+      declared.groupings.push_back(BlockOf(Field(weights, "block_structure")));
+    }
+    for (const Json& target : Field(group, "targets")) declared.covers_all |= Is(target, "Linear");
+    const Json& dynamic = Field(Field(group, "input_activations"), "dynamic");
+    declared.static_inputs = groups.size() == 1 && dynamic.is_boolean() && !dynamic.get<bool>();
+  }
+}
+
+}  // namespace
+
+absl::StatusOr<Json> ParseConfig(std::string_view text) {
+  std::string json;
+  for (bool in_string = false; !text.empty();) {
+    const auto* number = std::ranges::find_if(kPythonNumbers, [&](const auto& entry) {
+      return !in_string && text.starts_with(entry.first);
+    });
+    std::string_view taken = text.substr(0, in_string && text[0] == '\\' ? 2 : 1);
+    if (number != std::end(kPythonNumbers)) taken = number->first;
+    json += number != std::end(kPythonNumbers) ? number->second : taken;
+    in_string ^= taken == "\"";
+    text.remove_prefix(taken.size());
+  }
+  return ParseJsonObject(json);
+}
+
+std::string DumpConfig(const Json& config) {
+  // ASCII, because some loaders open these files in the locale's encoding.
+  std::string text = config.dump(2, ' ', /*ensure_ascii=*/true) + "\n";
+  for (const auto& [number, string] : kPythonNumbers) absl::StrReplaceAll({{string, number}}, &text);
+  return text;
+}
+
+const Json& Field(const Json& object, const char* key) {
+  static const Json null;
+  const auto field = object.find(key);
+  return field == object.end() ? null : *field;
+}
+
+int64_t ModelSize(const Json& config, const char* key) {
+  const int64_t size = Positive(Field(Field(config, "text_config"), key));
+  return size != 0 ? size : Positive(Field(config, key));
+}
+
+Grouping GroupingOf(Scheme scheme) {
+  if (scheme == Scheme::kBlock) return {kBlockSide, kBlockSide};
+  return {scheme == Scheme::kChannel ? 1 : 0, 0};
+}
+
+std::string_view ScaleSuffix(Scheme scheme) {
+  return scheme == Scheme::kBlock ? "_scale_inv" : "_scale";
+}
+
+Json QuantizationConfig(Scheme scheme, const std::vector<std::string>& ignored) {
+  Json config;
+  if (scheme == Scheme::kChannel) {
+    config = *ParseJsonObject(R"({
+      "quant_method": "compressed-tensors", "format": "float-quantized",
+      "quantization_status": "compressed",
+      "config_groups": {"group_0": {
+        "targets": ["Linear"],
+        "weights": {"num_bits": 8, "type": "float", "symmetric": true,
+                    "strategy": "channel", "dynamic": false},
+        "input_activations": {"num_bits": 8, "type": "float", "symmetric": true,
+                              "strategy": "token", "dynamic": true}}}})");
+    config["ignore"] = ignored;
+    return config;
+  }
+  config["quant_method"] = "fp8";
+  config["activation_scheme"] = "dynamic";
+  config["ignored_layers"] = ignored;
+  if (scheme == Scheme::kBlock) {
+    config["fmt"] = "e4m3";
+    config["weight_block_size"] = std::vector<int64_t>{kBlockSide, kBlockSide};
+    config["modules_to_not_convert"] = ignored;
+  }
+  return config;
+}
+
+Declared Declared::Of(const Json& config) {
+  const Json& settings = Field(config, kQuantizationKey);
+  const Json& method = Field(settings, "quant_method");
+  Declared declared{.suffixes = {"_scale", "_scale_inv"}};
+  if (Is(method, "fp8")) {
+    const Json& block = Field(settings, "weight_block_size");
+    declared.groupings = {block.is_null() ? Grouping{0, 0} : BlockOf(block)};
+    if (!block.is_null()) declared.suffixes = {"_scale_inv"};
+    declared.covers_all = true;
+    declared.static_inputs = Is(Field(settings, "activation_scheme"), "static");
+  } else if (Is(method, "compressed-tensors")) {
+    declared.suffixes = {"_scale"};
+    ReadConfigGroups(Field(settings, "config_groups"), declared);
+  }
+  if (declared.groupings.empty()) {
+    declared.groupings = {{0, 0}, {1, 0}, {kBlockSide, kBlockSide}, {1, 32}};
+  }
+  for (const char* key : {"ignore", "ignored_layers", "modules_to_not_convert"}) {
+    for (const Json& name : Field(settings, key)) {
+      if (name.is_string()) declared.ignored.push_back(name.get<std::string>());
+    }
+  }
+  return declared;
+}
+
+}  // namespace fp8d::cli

@@ -1,0 +1,44 @@
+#include "client/cli/checkpoint/losses.h"
+
+#include <algorithm>
+#include <iostream>
+#include <tuple>
+
+#include "absl/strings/str_cat.h"
+#include "client/cli/text.h"
+
+namespace fp8d::cli {
+
+void SortWorstFirst(std::vector<TensorLoss>& losses) {
+  std::ranges::sort(losses, {}, [](const TensorLoss& entry) {
+    return std::tuple(entry.loss.nonfinite == 0, entry.loss.sqnr_db(),
+                      std::string_view(entry.tensor->name));
+  });
+}
+
+Report LossesReport(const std::vector<TensorLoss>& losses) {
+  Report list = Report::array();
+  for (const auto& [tensor, loss] : losses) {
+    Report& row = list.emplace_back(EntryReport(*tensor));
+    row["sqnr_db"] = loss.sqnr_db();
+    row["flushed"] = loss.flushed;
+    row["nonfinite"] = loss.nonfinite;
+  }
+  return list;
+}
+
+void PrintLosses(const std::vector<TensorLoss>& losses) {
+  if (losses.empty()) return;
+  Table table("lllrrr");
+  table.Add({"TENSOR", "DTYPE", "SHAPE", "SQNR", "FLUSHED", "NONFINITE"});
+  for (const auto& [tensor, loss] : losses) {
+    table.Add(EntryCells(*tensor, {FormatSqnr(loss.sqnr_db()), absl::StrCat(loss.flushed),
+                                   absl::StrCat(loss.nonfinite)}));
+  }
+  table.Print();
+  const auto& [tensor, loss] = losses.front();
+  std::cout << "\nworst: " << Escape(tensor->name) << ", " << FormatSqnr(loss.sqnr_db())
+            << (loss.nonfinite > 0 ? ", " + Count(loss.nonfinite, "nonfinite value") : "") << '\n';
+}
+
+}  // namespace fp8d::cli

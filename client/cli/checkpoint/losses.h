@@ -1,0 +1,29 @@
+// The list of losses with which `convert` and `verify` end.
+
+#ifndef FP8D_CLIENT_CLI_CHECKPOINT_LOSSES_H_
+#define FP8D_CLIENT_CLI_CHECKPOINT_LOSSES_H_
+
+#include <vector>
+
+#include "client/cli/checkpoint/values.h"
+#include "client/cli/contents.h"
+#include "client/cli/report.h"
+
+namespace fp8d::cli {
+
+struct TensorLoss {
+  // As in the source.
+  const Entry* tensor;
+  Loss loss;
+};
+
+// Those with nonfinite values, and then by SQNR.
+void SortWorstFirst(std::vector<TensorLoss>& losses);
+
+Report LossesReport(const std::vector<TensorLoss>& losses);
+// A table, and then the worst again, which has scrolled away by then.
+void PrintLosses(const std::vector<TensorLoss>& losses);
+
+}  // namespace fp8d::cli
+
+#endif  // FP8D_CLIENT_CLI_CHECKPOINT_LOSSES_H_

@@ -1,0 +1,76 @@
+// Every byte of the output directory, laid out before any is written.
+
+#ifndef FP8D_CLIENT_CLI_CHECKPOINT_PLAN_H_
+#define FP8D_CLIENT_CLI_CHECKPOINT_PLAN_H_
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "client/cli/checkpoint/checkpoint.h"
+#include "client/cli/checkpoint/options.h"
+#include "client/cli/checkpoint/scales.h"
+
+namespace fp8d::cli {
+
+struct PlannedFile {
+  std::string name;
+  // Its first bytes. Jobs write the rest.
+  std::string start;
+  uint64_t size;
+};
+
+// What becomes of one tensor, or of one file that is copied.
+struct Job {
+  enum class Action { kCopy, kCopyFile, kCast, kWiden };
+
+  bool copies() const { return action == Action::kCopy || action == Action::kCopyFile; }
+
+  Action action;
+  Stored source;
+  // In Plan::files.
+  size_t file;
+  uint64_t offset = 0;
+  // For kCopy.
+  std::string_view reason;
+  // For kCast. Under Scheme::kTensor, the jobs of a group have one scale.
+  uint64_t scale_offset = 0;
+  std::string group;
+  // For kWiden.
+  std::optional<StoredScales> scales;
+};
+
+// Pieces are independent of one another, so they run in any order.
+struct Piece {
+  // In Plan::jobs.
+  size_t job;
+  // Bytes if the job copies, otherwise rows.
+  Range range;
+  // Of the source.
+  uint64_t bytes;
+};
+
+struct Plan {
+  // `source` must outlive the result.
+  static absl::StatusOr<Plan> Of(const Checkpoint& source, const ConvertArgs& args);
+
+  // Only for a plan that is to run, since it takes memory by the size of the checkpoint.
+  std::vector<Piece> Pieces() const;
+  uint64_t input_bytes() const;
+  uint64_t output_bytes() const;
+
+  Scheme scheme;
+  // In the order in which they must appear: config.json is last.
+  std::vector<PlannedFile> files;
+  std::vector<Job> jobs;
+  std::vector<std::string> left_out;
+  std::vector<std::string> warnings;
+};
+
+}  // namespace fp8d::cli
+
+#endif  // FP8D_CLIENT_CLI_CHECKPOINT_PLAN_H_

@@ -1,0 +1,123 @@
+#include "client/cli/checkpoint/roles.h"
+
+#include <fnmatch.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
+#include "absl/strings/str_split.h"
+#include "client/cli/checkpoint/config.h"
+
+namespace fp8d::cli {
+namespace {
+
+// Each list is of globs, with spaces between them.
+constexpr std::pair<Role, std::string_view> kRoleParts[] = {
+    {Role::kHead,
+     "*lm_head* embed_out head heads score classifier classification_head qa_outputs cls pooler"},
+    {Role::kEmbedding,
+     "*embed* emb *_emb *_embs wte wpe shared *_token *_tokens relative_attention_bias codebook"},
+    {Role::kNorm, "*norm*"},
+    {Role::kRouter, "gate *router* *expert_gate"},
+    {Role::kEncoder,
+     "visual vision_tower vision_model vision_encoder audio_tower *modal_projector mm_projector"},
+};
+
+constexpr std::pair<std::string_view, std::string_view> kFusedParts[] = {
+    {"qkv", "q_proj k_proj v_proj"},     {"qkv", "query key value"},
+    {"qkv", "wq wk wv"},                 {"gate_up", "gate_proj up_proj"},
+    {"gate_up", "w1 w3"},                {"latent", "q_a_proj kv_a_proj_with_mqa"}};
+
+// By model_type. Most models call theirs lm_head.
+constexpr std::pair<std::string_view, std::string_view> kTiedHeads[] = {
+    {"bert", "cls.predictions.decoder"}, {"*roberta* camembert esm", "lm_head.decoder"},
+    {"distilbert", "vocab_projector"},   {"whisper moonshine", "proj_out"},
+    {"biogpt", "output_projection"},     {"modernbert*", "decoder"}};
+
+bool Glob(std::string_view pattern, std::string_view text) {
+  return fnmatch(std::string(pattern).c_str(), std::string(text).c_str(), 0) == 0;
+}
+
+bool AnyGlob(std::string_view patterns, std::string_view text) {
+  for (const std::string_view pattern : absl::StrSplit(patterns, ' ')) {
+    if (Glob(pattern, text)) return true;
+  }
+  return false;
+}
+
+std::string ModelType(const Json& config) { return StringField(config, "model_type").value_or(""); }
+
+}  // namespace
+
+std::string_view Name(Role role) {
+  constexpr std::string_view kNames[] = {
+      "linear", "stacked experts", "embedding",         "norm",
+      "head",   "router",          "encoder or adapter", "not a linear weight"};
+  return kNames[static_cast<int>(role)];
+}
+
+Role RoleOf(const Entry& tensor, const Json& config) {
+  if (!tensor.type->is_wide_float() || tensor.size() == 0) return Role::kOther;
+  const std::string name = absl::AsciiStrToLower(tensor.name);
+  const std::vector<std::string_view> parts = absl::StrSplit(ModuleOf(name), '.');
+  const auto has = [&](std::string_view patterns) {
+    return std::ranges::any_of(parts, [&](auto part) { return AnyGlob(patterns, part); });
+  };
+  for (const auto& [role, patterns] : kRoleParts) {
+    if (has(patterns)) return role;
+  }
+  if (tensor.shape.size() < 2 || name.ends_with("bias")) return Role::kOther;
+  if (tensor.shape.size() != 2 || !tensor.name.ends_with(".weight")) {
+    return has("experts *moe") ? Role::kStackedExperts : Role::kOther;
+  }
+  // Outside the numbered layers, a row for each token or position makes a table or a head.
+  if (!has("[0-9]*")) {
+    for (const char* key : {"vocab_size", "max_position_embeddings", "n_positions"}) {
+      if (tensor.shape[0] == ModelSize(config, key)) return Role::kEmbedding;
+    }
+    if (AnyGlob("output output_layer", parts.back())) return Role::kHead;
+  }
+  return Role::kLinear;
+}
+
+std::string_view ModuleOf(std::string_view tensor) { return tensor.substr(0, tensor.rfind('.')); }
+
+std::string_view LastPart(std::string_view name) { return name.substr(name.rfind('.') + 1); }
+
+std::string FusedGroup(std::string_view tensor) {
+  const std::string_view module = ModuleOf(tensor);
+  const std::string_view last = LastPart(module);
+  for (const auto& [group, patterns] : kFusedParts) {
+    if (AnyGlob(patterns, last)) {
+      return absl::StrCat(module.substr(0, module.size() - last.size()), group);
+    }
+  }
+  return "";
+}
+
+std::string_view ExpertsOf(std::string_view tensor) {
+  constexpr std::string_view kPart = ".experts.";
+  const size_t at = tensor.find(kPart);
+  return tensor.substr(0, at == std::string_view::npos ? 0 : at + kPart.size() - 1);
+}
+
+std::vector<std::string> TiedHeads(const Json& config) {
+  std::vector<std::string> heads = {"lm_head"};
+  if (config.contains("text_config")) heads.emplace_back("language_model.lm_head");
+  for (const auto& [types, head] : kTiedHeads) {
+    if (AnyGlob(types, ModelType(config))) heads.emplace_back(head);
+  }
+  return heads;
+}
+
+bool UsesConv1d(const Json& config) {
+  return AnyGlob("gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer clvp*", ModelType(config));
+}
+
+bool Matches(std::string_view pattern, std::string_view name) {
+  return Glob(absl::StrCat("*.", pattern, ".*"), absl::StrCat(".", name, "."));
+}
+
+}  // namespace fp8d::cli

@@ -1,0 +1,42 @@
+// What a tensor is to its model, going by its name, its shape and config.json.
+
+#ifndef FP8D_CLIENT_CLI_CHECKPOINT_ROLES_H_
+#define FP8D_CLIENT_CLI_CHECKPOINT_ROLES_H_
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "client/cli/contents.h"
+#include "client/cli/json.h"
+
+namespace fp8d::cli {
+
+// In doubt a tensor is not kLinear: a linear layer that stays wide still loads, but an embedding
+// in FP8 loads without its scales.
+enum class Role { kLinear, kStackedExperts, kEmbedding, kNorm, kHead, kRouter, kEncoder, kOther };
+
+// As in "embedding".
+std::string_view Name(Role role);
+Role RoleOf(const Entry& tensor, const Json& config);
+
+// "a.b" for "a.b.weight", and "b" for "a.b".
+std::string_view ModuleOf(std::string_view tensor);
+std::string_view LastPart(std::string_view name);
+
+// The same text for the weights that engines join into one matrix; empty for other weights.
+std::string FusedGroup(std::string_view tensor);
+// "a.experts" for "a.experts.3.b.weight"; empty if it is no expert's.
+std::string_view ExpertsOf(std::string_view tensor);
+
+// The linear layers that take their weight from an embedding, and so may be in no shard.
+std::vector<std::string> TiedHeads(const Json& config);
+// Whether the model's matrices are stored transposed, in layers that no loader has in FP8.
+bool UsesConv1d(const Json& config);
+
+// Whether the glob `pattern` matches a run of the name's whole parts.
+bool Matches(std::string_view pattern, std::string_view name);
+
+}  // namespace fp8d::cli
+
+#endif  // FP8D_CLIENT_CLI_CHECKPOINT_ROLES_H_

@@ -1,0 +1,100 @@
+#include "client/cli/checkpoint/scales.h"
+
+#include <algorithm>
+#include <string>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "client/cli/checkpoint/roles.h"
+#include "client/cli/text.h"
+
+namespace fp8d::cli {
+namespace {
+
+client::Shape TableShape(const client::Shape& weight, const ScaleGrid& grid) {
+  client::Shape shape(weight.begin(), weight.end() - 2);
+  shape.insert(shape.end(), {grid.down(), grid.across()});
+  return shape;
+}
+
+// Tools differ in whether they keep the last dimensions where those are 1.
+client::Shape Squeezed(client::Shape shape) {
+  while (!shape.empty() && shape.back() == 1) shape.pop_back();
+  return shape;
+}
+
+}  // namespace
+
+ScaleGrid::ScaleGrid(const client::Shape& weight, Grouping grouping)
+    : rows_(weight.size() < 2 ? 1 : weight[weight.size() - 2]), group_(grouping) {
+  const int64_t cols = weight.empty() ? 1 : weight.back();
+  if (group_.rows == 0) group_.rows = rows_;
+  if (group_.cols == 0) group_.cols = cols;
+  down_ = (rows_ + group_.rows - 1) / group_.rows;
+  across_ = (cols + group_.cols - 1) / group_.cols;
+}
+
+int64_t ScaleGrid::IndexOf(int64_t row) const {
+  return (row / rows_ * down_ + row % rows_ / group_.rows) * across_;
+}
+
+Scaled ScaleGrid::Apply(Values values, int64_t row, const std::vector<float>& table,
+                        int64_t first_row) const {
+  return {values, &table[IndexOf(row) - IndexOf(first_row)], group_.cols};
+}
+
+absl::StatusOr<StoredScales> StoredScales::Find(const Checkpoint& checkpoint,
+                                                const Declared& declared, const Stored& weight) {
+  const auto fault = [&](const auto&... words) {
+    return absl::InvalidArgumentError(absl::StrCat("tensor ", Quote(weight.name), " is ",
+                                                   Describe(weight), ", ", words...));
+  };
+  const auto dtype = weight.type->dtype;
+  if ((dtype != client::DType::kE4M3 && dtype != client::DType::kE5M2) || weight.shape.size() < 2 ||
+      weight.size() == 0) {
+    return fault("but only matrices of e4m3 or e5m2 can be read as FP8");
+  }
+  const Stored* scales = nullptr;
+  for (const std::string_view suffix : declared.suffixes) {
+    if (scales == nullptr) scales = checkpoint.Find(absl::StrCat(weight.name, suffix));
+  }
+  if (scales == nullptr) {
+    return fault("but its scale ", Quote(absl::StrCat(weight.name, declared.suffixes[0])),
+                 " is missing");
+  }
+  const ElementType& type = *scales->type;
+  if ((!type.is_wide_float() || type.is_float64()) && type.name != "e8m0" && type.name != "uint8") {
+    return fault("but its scale ", Quote(scales->name), " is ", type.name,
+                 ", not fp32, bf16, fp16 or e8m0");
+  }
+  for (const Grouping grouping : declared.groupings) {
+    const ScaleGrid grid(weight.shape, grouping);
+    if (Squeezed(scales->shape) == Squeezed(TableShape(weight.shape, grid))) {
+      return StoredScales{scales, grid};
+    }
+  }
+  const ScaleGrid expected(weight.shape, declared.groupings[0]);
+  return fault("so its scale ", Quote(scales->name), " should have the shape ",
+               client::ToString(TableShape(weight.shape, expected)), ", but has ",
+               client::ToString(scales->shape));
+}
+
+absl::StatusOr<std::vector<float>> StoredScales::Read(Range rows) const {
+  const int64_t first = grid.IndexOf(rows.begin);
+  const int64_t count = grid.IndexOf(rows.end - 1) + grid.across() - first;
+  const auto size = static_cast<int64_t>(tensor->type->size);
+  ABSL_ASSIGN_OR_RETURN(const auto stored, tensor->ReadBytes({first * size, (first + count) * size}));
+  std::vector<float> table(count);
+  ToFloats({tensor->type->dtype.value_or(client::DType::kE8M0), stored.bytes().data(), count},
+           table.data());
+  return table;
+}
+
+bool IsQuantizerState(std::string_view name) {
+  constexpr std::string_view kNames[] = {
+      "input_scale", "input_scale_ub", "activation_scale", "output_scale",     "kv_scale",
+      "q_scale",     "k_scale",        "v_scale",          "input_zero_point", "weight_zero_point"};
+  return std::ranges::count(kNames, LastPart(name)) > 0;
+}
+
+}  // namespace fp8d::cli

@@ -1,0 +1,171 @@
+#include "client/cli/checkpoint/values.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "kernels/numerics.h"
+
+// Compiles a loop twice, and picks one when the program loads.
+#define FP8D_VECTORIZED [[gnu::target_clones("avx2", "default")]]
+
+namespace fp8d::cli {
+namespace {
+
+// Three spans of floats stay in the L1 cache.
+constexpr int64_t kSpan = 1024;
+
+template <typename Bits>
+FP8D_INLINE Bits LargestBelow(Bits infinity, const std::byte* data, int64_t count) {
+  const auto* bits = reinterpret_cast<const Bits*>(data);
+  Bits largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    const auto magnitude = static_cast<Bits>(bits[i] & std::numeric_limits<Bits>::max());
+    const auto finite = static_cast<Bits>(magnitude & -static_cast<Bits>(magnitude < infinity));
+    largest = largest > finite ? largest : finite;
+  }
+  return largest;
+}
+
+FP8D_VECTORIZED float FindAmax(Values values) {
+  const auto [dtype, data, count] = values;
+  if (dtype == client::DType::kBf16) return Bf16ToFloat(LargestBelow<int16_t>(0x7F80, data, count));
+  if (dtype == client::DType::kFp16) return Fp16ToFloat(LargestBelow<int16_t>(0x7C00, data, count));
+  return FloatOf(LargestBelow<int32_t>(kInfinityBits, data, count));
+}
+
+FP8D_VECTORIZED void Decode(Values values, float* __restrict to) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(values.data);
+  const auto* halves = reinterpret_cast<const uint16_t*>(values.data);
+  const int64_t count = values.count;
+  switch (values.dtype) {
+    case client::DType::kFp32:
+      std::memcpy(to, bytes, count * sizeof(float));
+      break;
+    case client::DType::kBf16:
+      for (int64_t i = 0; i < count; ++i) to[i] = Bf16ToFloat(halves[i]);
+      break;
+    case client::DType::kFp16:
+      for (int64_t i = 0; i < count; ++i) to[i] = Fp16ToFloat(halves[i]);
+      break;
+    case client::DType::kE4M3:
+      for (int64_t i = 0; i < count; ++i) to[i] = Fp8ToFloat(bytes[i], Format::kE4M3);
+      break;
+    case client::DType::kE5M2:
+      for (int64_t i = 0; i < count; ++i) to[i] = Fp8ToFloat(bytes[i], Format::kE5M2);
+      break;
+    case client::DType::kE8M0:
+      for (int64_t i = 0; i < count; ++i) to[i] = E8m0ToFloat(bytes[i]);
+      break;
+  }
+}
+
+// Up to kSpan values of a Scaled, each beside its factor.
+struct Span {
+  FP8D_INLINE Span(const Scaled& from, int64_t first)
+      : count(std::min(kSpan, from.values.count - first)) {
+    Decode(from.values.Slice(first, count), values);
+    for (int64_t i = 0, group = first / from.run; i < count; ++group) {
+      const int64_t end = std::min(count, (group + 1) * from.run - first);
+      for (const float factor = from.factors[group]; i < end; ++i) factors[i] = factor;
+    }
+  }
+
+  int64_t count;
+  alignas(32) float values[kSpan];
+  alignas(32) float factors[kSpan];
+};
+
+// The distance between neighbours: at most this share of a normal value, and fixed below those.
+struct Step {
+  float relative;
+  float subnormal;
+};
+
+Step StepOf(client::DType dtype) {
+  if (dtype == client::DType::kE4M3) return {0x1p-3F, 0x1p-9F};
+  if (dtype == client::DType::kE5M2) return {0x1p-2F, 0x1p-16F};
+  return {0x1p-7F, 0x1p-24F};  // The coarser of bf16 and fp16 in each.
+}
+
+FP8D_VECTORIZED Loss CompareSpan(Values source, const Scaled& scaled, int64_t first) {
+  const Span copy(scaled, first);
+  alignas(32) float originals[kSpan];
+  alignas(32) float errors[kSpan];
+  Decode(source.Slice(first, copy.count), originals);
+  const Step step = StepOf(scaled.values.dtype);
+  uint32_t flushed = 0;
+  uint32_t nonfinite = 0;
+  uint32_t spoiled = 0;
+  uint32_t astray = 0;
+  for (int64_t i = 0; i < copy.count; ++i) {
+    const float value = copy.values[i] * copy.factors[i];
+    const uint32_t was_finite = IsFinite(originals[i]);
+    const uint32_t is_finite = IsFinite(value);
+    const uint32_t both = -(was_finite & is_finite);
+    const float original = FloatOf(BitsOf(originals[i]) & both);
+    const float error = FloatOf(BitsOf(value) & both) - original;
+    nonfinite += is_finite ^ 1;
+    spoiled += was_finite & ~is_finite;
+    flushed += static_cast<uint32_t>(value == 0) & static_cast<uint32_t>(original != 0);
+    astray += std::abs(error) >
+              std::abs(original) * step.relative + std::abs(copy.factors[i]) * step.subnormal;
+    originals[i] = original;
+    errors[i] = error;
+  }
+  // Squares of fp32 values need fp64's range. The lanes let the sums run side by side.
+  constexpr int64_t kLanes = 16;
+  for (int64_t i = copy.count; i % kLanes != 0; ++i) originals[i] = errors[i] = 0;
+  double signal[kLanes] = {};
+  double noise[kLanes] = {};
+  for (int64_t i = 0; i < copy.count; i += kLanes) {
+#pragma omp simd
+    for (int64_t lane = 0; lane < kLanes; ++lane) {
+      signal[lane] += double{originals[i + lane]} * originals[i + lane];
+      noise[lane] += double{errors[i + lane]} * errors[i + lane];
+    }
+  }
+  Loss loss{.flushed = flushed, .nonfinite = nonfinite, .spoiled = spoiled, .astray = astray};
+  for (int64_t lane = 0; lane < kLanes; ++lane) {
+    loss.signal += signal[lane];
+    loss.noise += noise[lane];
+  }
+  return loss;
+}
+
+FP8D_VECTORIZED void NarrowSpan(const Scaled& from, int64_t first, uint16_t* __restrict to) {
+  const Span span(from, first);
+  for (int64_t i = 0; i < span.count; ++i) to[i] = FloatToBf16(span.values[i] * span.factors[i]);
+}
+
+}  // namespace
+
+Loss& Loss::operator+=(const Loss& other) {
+  signal += other.signal;
+  noise += other.noise;
+  flushed += other.flushed;
+  nonfinite += other.nonfinite;
+  spoiled += other.spoiled;
+  astray += other.astray;
+  return *this;
+}
+
+double Loss::sqnr_db() const {
+  return noise == 0 ? std::numeric_limits<double>::infinity() : 10 * std::log10(signal / noise);
+}
+
+float Amax(Values values) { return FindAmax(values); }
+
+void ToFloats(Values values, float* to) { Decode(values, to); }
+
+void ToBf16(const Scaled& from, uint16_t* to) {
+  for (int64_t i = 0; i < from.values.count; i += kSpan) NarrowSpan(from, i, to + i);
+}
+
+Loss Compare(Values source, const Scaled& copy) {
+  Loss loss;
+  for (int64_t i = 0; i < source.count; i += kSpan) loss += CompareSpan(source, copy, i);
+  return loss;
+}
+
+}  // namespace fp8d::cli
