@@ -12,11 +12,11 @@ from pathlib import Path
 
 import torch
 
-from bench import BIN_DIR, kernels, layers, report, shards, shim, store, training, transports
+from bench import BIN_DIR, convert, kernels, layers, report, shards, shim, store, training, transports
 from bench.operations import OPERATIONS
 from bench.timing import copy_rate
 
-PARTS = ["kernels", "shards", "layers", "sweep", "transports", "store", *training.PARTS]
+PARTS = ["kernels", "shards", "layers", "sweep", "transports", "store", "convert", *training.PARTS]
 SWEEPS = {
     "cuda": "16384x4096,256x1024,2048x4096,16384x8192,5743x4099,16384x4096:fp32",
     "cpu": "4096x4096",
@@ -34,6 +34,8 @@ def parse_arguments() -> argparse.Namespace:
         "--operations", nargs="+", choices=[op.name for op in OPERATIONS], metavar="NAME"
     )
     parser.add_argument("--no-peers", dest="peers", action="store_false", help="time fp8d alone")
+    parser.add_argument("--gigabytes", type=float, default=8, help="the checkpoint of convert")
+    parser.add_argument("--rounds", type=int, default=3, help="the runs of each program in convert")
     parser.add_argument("--out", type=Path, default=BIN_DIR.parent / "bench", metavar="DIR")
     return parser.parse_args()
 
@@ -83,6 +85,8 @@ def run_parts(args: argparse.Namespace, machine: dict[str, str]) -> Iterator[rep
         yield from transports.run(args.device, args.peers)
     if "store" in args.parts:
         yield from store.run(args.out)
+    if "convert" in args.parts:
+        yield from convert.run(args.device, args.peers, args.out, args.gigabytes, args.rounds)
     yield from training.run(args.parts, args.device, args.peers, args.out)
 
 
