@@ -108,7 +108,9 @@ absl::StatusOr<std::unique_ptr<Staging>> Staging::Open(const ConvertArgs& args, 
     return absl::FailedPreconditionError(args.output +
                                          ": another fp8ctl is writing it; wait for that one");
   }
-  if (!staging->Resume(heading)) ABSL_RETURN_IF_ERROR(staging->StartOver(heading));
+  if (!staging->Resume(heading)) {
+ABSL_RETURN_IF_ERROR(staging->StartOver(heading));
+}
   return staging;
 }
 

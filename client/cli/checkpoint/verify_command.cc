@@ -46,7 +46,9 @@ absl::StatusOr<std::vector<Loss>> ComparePairs(const std::vector<Pair>& pairs) {
   for (size_t i = 0; i < pairs.size(); ++i) {
     const Stored& source = *pairs[i].source;
     if (source.size() == 0) continue;
-    if (!pairs[i].same_type()) ABSL_RETURN_IF_ERROR(source.CheckRowsFit(1));
+    if (!pairs[i].same_type()) {
+ABSL_RETURN_IF_ERROR(source.CheckRowsFit(1));
+}
     const uint64_t unit = pairs[i].same_type() ? 1 : source.row_bytes();
     for (const Range range : Cut(static_cast<int64_t>(source.size() / unit), unit)) {
       pieces.emplace_back(i, range);
