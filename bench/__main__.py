@@ -12,7 +12,18 @@ from pathlib import Path
 
 import torch
 
-from bench import BIN_DIR, convert, kernels, layers, report, shards, shim, store, training, transports
+from bench import (
+    BIN_DIR,
+    convert,
+    kernels,
+    layers,
+    report,
+    shards,
+    shim,
+    store,
+    training,
+    transports,
+)
 from bench.operations import OPERATIONS
 from bench.timing import copy_rate
 

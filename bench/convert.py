@@ -80,7 +80,9 @@ def _measure(command: Command) -> tuple[float, float, float]:
     seconds, after = time.perf_counter() - start, os.times()
     if process.returncode != 0:
         raise subprocess.CalledProcessError(process.returncode, command)
-    cpu = after.children_user + after.children_system - before.children_user - before.children_system
+    cpu = (
+        after.children_user + after.children_system - before.children_user - before.children_system
+    )
     return seconds, cpu, peak
 
 
@@ -125,7 +127,9 @@ def run(device: str, peers: bool, out: Path, gigabytes: float, rounds: int) -> I
                     if turn == 0 and not name.startswith("cp"):
                         _measure([_FP8CTL, "verify", source, target])
                     shutil.rmtree(target)
-        table = Table(f"Converting {total / 1e9:.1f} GB on {device}; an idle fp8d has {idle:.0f} MiB")
+        table = Table(
+            f"Converting {total / 1e9:.1f} GB on {device}; an idle fp8d has {idle:.0f} MiB"
+        )
         floor = statistics.median(sample[0] for sample in samples["cp"])
         for name, rows in samples.items():
             seconds, cpu, peaks = zip(*rows, strict=True)

@@ -174,8 +174,9 @@ CLI::App* AddProfile(CLI::App& app, ProfileArgs& args) {
 }
 
 int Main(int argc, char** argv) {
-  CLI::App app("Quantizes files and checkpoints to FP8, profiles layers, and shows what a server is doing.",
-               "fp8ctl");
+  CLI::App app(
+      "Quantizes files and checkpoints to FP8, profiles layers, and shows what a server is doing.",
+      "fp8ctl");
   // Subcommands inherit both, so that the global options can follow them.
   app.fallthrough();
   app.footer("These options go before or after the subcommand.");

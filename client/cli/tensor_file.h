@@ -21,7 +21,8 @@ namespace fp8d::cli {
 using Bytes = std::vector<std::byte>;
 
 inline constexpr std::string_view kLfsSignature = "version https://git-lfs";
-inline constexpr std::string_view kLfsPointer = "a Git LFS pointer, not the data; run `git lfs pull`";
+inline constexpr std::string_view kLfsPointer =
+    "a Git LFS pointer, not the data; run `git lfs pull`";
 
 bool IsNpyPath(std::string_view path);
 

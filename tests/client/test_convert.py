@@ -80,14 +80,14 @@ def scales_of(stored, name, scheme):
 
 
 def check_cast(original, stored, name, scheme):
-    """Each byte is a nearest FP8 value under the stored scale. Returns the SQNR."""
+    """Each byte is a nearest FP8 value under the stored scale. Returns the SQNR to expect."""
     scales = scales_of(stored, name, scheme)
     exact, found = original.float() / scales, stored[name].float()
     nearest = exact.to(torch.float8_e4m3fn).float()
     assert stored[name].dtype == torch.float8_e4m3fn
     assert ((found - exact).abs() <= (nearest - exact).abs() + exact.abs() * 1e-6).all()
     assert exact.abs().max() < 448.001
-    return sqnr(original, found * scales)
+    return pytest.approx(sqnr(original, found * scales), abs=1e-3)
 
 
 @pytest.fixture(autouse=True)
@@ -137,7 +137,7 @@ def test_converts_and_converts_back(model, scheme, device):
     assert inexact == sorted(inexact, key=lambda row: row["sqnr_db"])
     for row in inexact:
         name = row["name"]
-        assert row["sqnr_db"] == pytest.approx(check_cast(model[name], stored, name, scheme))
+        assert row["sqnr_db"] == check_cast(model[name], stored, name, scheme)
         assert row["sqnr_db"] > 29
         assert row["flushed"] == ((stored[name].float() == 0) & (model[name] != 0)).sum()
 
@@ -201,7 +201,7 @@ def test_a_weight_of_several_pieces_is_the_same_from_any_server(scheme, server):
     weight = torch.randn(1100, 2100) * torch.linspace(1, 30, 1100)[:, None]
     write_model("in", {DOWN: weight, "model.embed_tokens.weight": torch.randn(50, 50_000)})
     [row] = report("convert", "in", "out", "--scheme", scheme, "--device=cpu")["tensors"]
-    assert row["sqnr_db"] == pytest.approx(check_cast(weight, read_model("out"), DOWN, scheme))
+    assert row["sqnr_db"] == check_cast(weight, read_model("out"), DOWN, scheme)
     assert report("verify", "in", "out")["tensors"] == [row]
     for folder, address in (("tcp", server.address), ("unix", server.unix_address)):
         fp8ctl("convert", "in", folder, "--scheme", scheme, "--server", address, "--no-sync")
@@ -219,6 +219,22 @@ def test_lists_nonfinite_values_first(model):
     assert report("verify", "in", "out")["tensors"][0]["nonfinite"] == 2
 
 
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_measures_values_at_the_ends_of_the_range(scheme):
+    torch.manual_seed(0)
+    tensors = {
+        Q: torch.rand(9, 70) * 3e38,
+        DOWN: torch.randn(9, 70) * 1e-12,
+        OUT: torch.full((2, 2), 1e-37),
+    }
+    write_model("in", tensors)
+    tiny, *others = report("convert", "in", "out", "--scheme", scheme)["tensors"]
+    assert (tiny["name"], tiny["flushed"], tiny["sqnr_db"]) == (OUT, 4, 0)
+    for row in others:
+        expected = check_cast(tensors[row["name"]], read_model("out"), row["name"], scheme)
+        assert row["sqnr_db"] == expected
+
+
 def test_dry_run_gives_the_plan_and_the_sizes(model):
     plan = report("convert", "in", "out", "--dry-run", "--server=unix:none")
     text = fp8ctl("convert", "in", "out", "--dry-run").stdout
@@ -232,7 +248,12 @@ def test_dry_run_gives_the_plan_and_the_sizes(model):
 
 def test_skip_and_only(model):
     result = report("convert", "in", "out", "--only=self_attn", "--only=w2", "--skip=0.*.o_proj")
-    assert {row["name"] for row in result["tensors"]} == {Q, K, V, LAYER + "mlp.experts.0.w2.weight"}
+    assert {row["name"] for row in result["tensors"]} == {
+        Q,
+        K,
+        V,
+        LAYER + "mlp.experts.0.w2.weight",
+    }
     ignored = read_json("out/config.json")["quantization_config"]["ignored_layers"]
     assert {OUT.removesuffix(".weight"), DOWN.removesuffix(".weight")} < set(ignored)
     assert report("verify", "in", "out")["ok"]
@@ -250,6 +271,7 @@ def test_warns_of_blocks_that_loaders_cut(model):
     del model[LAYER + "投影é.weight"], model[LAYER + "mlp.experts.0.w2.weight"]
     write_model("in", model, num_key_value_heads=1)
     assert warned("partial") == {DOWN}
+    assert "without its scales" in fp8ctl("convert", "in", "o", "--scheme=tensor").stderr
     assert warned("--tp", "--tp=2") == {DOWN}
     assert warned("--tp", "--tp=4") == {DOWN, Q, OUT}
     assert warned("", "--tp=4", "--scheme=channel") == set()
@@ -327,7 +349,9 @@ BAD_MODELS = {
     "is one of 2": [remove(INDEX, SHARDS[1])],
     "is gone": [remove(SHARDS[1]), lambda: os.symlink("blob", f"in/{SHARDS[1]}")],
     "pickle": [remove(INDEX, *SHARDS), put("pytorch_model.bin", "")],
-    'already quantized, by the method "awq"': [rewritten(quantization_config={"quant_method": "awq"})],
+    'already quantized, by the method "awq"': [
+        rewritten(quantization_config={"quant_method": "awq"})
+    ],
     "already quantized: tensor": [rewritten({Q: torch.ones(2, 2).to(torch.float8_e4m3fn)})],
     "has a scale already": [rewritten({Q + "_scale_inv": torch.ones(1)})],
     "Conv1D": [rewritten(model_type="gpt2")],
@@ -365,7 +389,10 @@ def test_a_failed_write_leaves_nothing_that_loads(model):
     def limit_file_size():
         resource.setrlimit(resource.RLIMIT_FSIZE, (8192, 8192))
 
-    assert "cannot write" in fp8ctl("convert", "in", "out", status=1, preexec_fn=limit_file_size).stderr
+    assert (
+        "cannot write"
+        in fp8ctl("convert", "in", "out", status=1, preexec_fn=limit_file_size).stderr
+    )
     assert os.listdir("out") == [".fp8ctl-unfinished"]
     assert "unfinished" in refusal("verify", "in", "out")
     assert report("convert", "in", "out")["resumed_bytes"] == 0

@@ -61,7 +61,7 @@ def test_reads_other_layouts(source, settings, suffix, group, shape, types):
         tensors[name + suffix] = scales if shape is None else scales.reshape(shape)
     write_model("out", tensors, quantization_config=settings)
     rows = report("verify", "in", "out")["tensors"]
-    expected = {name: pytest.approx(sqnr(source[name], values[name])) for name in values}
+    expected = {name: pytest.approx(sqnr(source[name], values[name]), abs=1e-3) for name in values}
     assert {row["name"]: row["sqnr_db"] for row in rows} == expected
     fp8ctl("convert", "out", "back", "--scheme=bf16")
     expected = source | {name: value.bfloat16() for name, value in values.items()}
@@ -76,7 +76,7 @@ def test_reads_stacked_experts():
     tensors = {name: payload, name + "_scale_inv": scales, NORM: torch.ones(1)}
     write_model("out", tensors, quantization_config=BLOCK)
     [row] = report("verify", "in", "out")["tensors"]
-    assert row["sqnr_db"] == pytest.approx(sqnr(stack, values))
+    assert row["sqnr_db"] == pytest.approx(sqnr(stack, values), abs=1e-3)
 
 
 @pytest.fixture

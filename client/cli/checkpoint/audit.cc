@@ -76,7 +76,8 @@ Audit Audit::Of(const Checkpoint& source, const Checkpoint& converted) {
     const std::string module(ModuleOf(copy.name));
     const bool is_linear = RoleOf(original, source.config) == Role::kLinear;
     if (copy.type->is_fp8()) {
-      for (const auto suffix : declared.suffixes) scale_names.insert(absl::StrCat(copy.name, suffix));
+      for (const auto suffix : declared.suffixes)
+        scale_names.insert(absl::StrCat(copy.name, suffix));
     }
     if (copy.shape != original.shape ||
         (copy.type != original.type &&

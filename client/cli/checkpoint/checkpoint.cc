@@ -71,7 +71,9 @@ bool HasSuffix(std::string_view name, std::initializer_list<std::string_view> su
   return std::ranges::any_of(suffixes, [&](auto suffix) { return name.ends_with(suffix); });
 }
 
-bool IsPickleName(std::string_view name) { return HasSuffix(name, {".bin", ".pt", ".pth", ".ckpt"}); }
+bool IsPickleName(std::string_view name) {
+  return HasSuffix(name, {".bin", ".pt", ".pth", ".ckpt"});
+}
 
 bool HoldsWeights(std::string_view name) {
   absl::ConsumeSuffix(&name, ".index.json");
@@ -100,8 +102,9 @@ absl::StatusOr<std::set<std::string>> IndexedShards(const Checkpoint& checkpoint
     names.insert(name);
   }
   if (!names.contains(kSingleShardName) && Exists(checkpoint.PathOf(kSingleShardName))) {
-    return At(path, "does not name the model.safetensors beside it, and loaders differ in which "
-                    "they take; remove the stale one");
+    return At(path,
+              "does not name the model.safetensors beside it, and loaders differ in which "
+              "they take; remove the stale one");
   }
   return names;
 }
@@ -126,8 +129,9 @@ absl::StatusOr<std::set<std::string>> UnindexedShards(const std::string& directo
     const size_t of = stem.rfind("-of-");
     if (size_t count = 0; of != std::string_view::npos &&
                           absl::SimpleAtoi(stem.substr(of + 4), &count) && count != names.size()) {
-      return At(directory, absl::StrCat("has no index and ", Count(names.size(), "shard"), ", but ",
-                                        Quote(name), " is one of ", count, "; finish the download"));
+      return At(directory,
+                absl::StrCat("has no index and ", Count(names.size(), "shard"), ", but ",
+                             Quote(name), " is one of ", count, "; finish the download"));
     }
   }
   return names;
@@ -160,7 +164,8 @@ void CompareWithIndex(Checkpoint& checkpoint) {
                                                 " in ", Quote(shard), ", which lacks it"));
   }
   for (const auto& [name, tensor] : checkpoint.tensors) {
-    if (!map.contains(name)) checkpoint.unindexed.push_back("the index lacks tensor " + Quote(name));
+    if (!map.contains(name))
+      checkpoint.unindexed.push_back("the index lacks tensor " + Quote(name));
   }
 }
 

@@ -16,9 +16,8 @@ constexpr std::pair<std::string_view, std::string_view> kPythonNumbers[] = {
     {"NaN", R"("\u0000NaN")"}};
 
 int64_t Positive(const Json& value) {
-  return value.is_number_unsigned() && value.get<uint64_t>() < (uint64_t{1} << 40)
-             ? value.get<int64_t>()
-             : 0;
+  const double number = value.is_number() ? value.get<double>() : 0;
+  return number > 0 && number < 0x1p40 ? static_cast<int64_t>(number) : 0;
 }
 
 bool Is(const Json& value, std::string_view text) {
@@ -68,7 +67,8 @@ absl::StatusOr<Json> ParseConfig(std::string_view text) {
 std::string DumpConfig(const Json& config) {
   // ASCII, because some loaders open these files in the locale's encoding.
   std::string text = config.dump(2, ' ', /*ensure_ascii=*/true) + "\n";
-  for (const auto& [number, string] : kPythonNumbers) absl::StrReplaceAll({{string, number}}, &text);
+  for (const auto& [number, string] : kPythonNumbers)
+    absl::StrReplaceAll({{string, number}}, &text);
   return text;
 }
 

@@ -134,7 +134,8 @@ void PrintTotals(const ConvertArgs& args, const Plan& plan, const Conversion& co
   std::cout << absl::StrFormat(
       "%s to %s, %s and %s copied\n%s: %s, from %s, %s\n",
       Count(counts[Job::Action::kCast] + counts[Job::Action::kWiden], "weight"),
-      args.scheme == Scheme::kBf16 ? "bf16" : absl::StrFormat("e4m3 (%s scales)", Name(args.scheme)),
+      args.scheme == Scheme::kBf16 ? "bf16"
+                                   : absl::StrFormat("e4m3 (%s scales)", Name(args.scheme)),
       Count(counts[Job::Action::kCopy], "tensor"), Count(counts[Job::Action::kCopyFile], "file"),
       Escape(args.output), FormatBytes(plan.output_bytes()), FormatBytes(plan.input_bytes()),
       args.dry_run ? "not written (--dry-run)" : absl::StrFormat("in %.1f s", conversion.seconds));

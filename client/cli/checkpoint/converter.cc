@@ -21,7 +21,8 @@ float ChannelScale(float amax, client::DType dtype) {
 }  // namespace
 
 void SharedAmax::Add(const Stored& tensor) {
-  for (const Range rows : Cut(tensor.rows(), tensor.row_bytes())) parts_.emplace_back(&tensor, rows);
+  for (const Range rows : Cut(tensor.rows(), tensor.row_bytes()))
+    parts_.emplace_back(&tensor, rows);
 }
 
 absl::StatusOr<float> SharedAmax::Get() {
@@ -87,12 +88,14 @@ absl::StatusOr<Loss> Converter::Cast(const Job& job, Range rows) {
   if (plan_.scheme == Scheme::kBlock) {
     item.options.granularity = client::Granularity::k128x128;
   } else {
-    item.options.scaling = client::GivenScale{client::TensorView::Of(given, {std::ssize(given), 1})};
+    item.options.scaling =
+        client::GivenScale{client::TensorView::Of(given, {std::ssize(given), 1})};
   }
 
   ABSL_ASSIGN_OR_RETURN(const auto results, client_->QuantizeBatch({&item, 1}));
   const client::QuantizedTensor& result = results[0];
-  if (given.empty()) stored.assign(result.scale_inv.floats().begin(), result.scale_inv.floats().end());
+  if (given.empty())
+    stored.assign(result.scale_inv.floats().begin(), result.scale_inv.floats().end());
   const ScaleGrid grid(weight.shape, GroupingOf(plan_.scheme));
   const int64_t first_scale = grid.IndexOf(rows.begin);
   if (result.data.shape() != input.shape() || result.data.dtype() != client::DType::kE4M3 ||

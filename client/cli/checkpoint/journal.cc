@@ -30,8 +30,9 @@ struct JournalEntry {
 
 absl::StatusOr<std::string> JournalHeading(const Checkpoint& source, const Plan& plan,
                                            const ConvertArgs& args) {
-  std::string heading = absl::StrCat("fp8ctl journal 1\nrelease " FP8D_VERSION "\nscheme ",
-                                     Name(args.scheme), args.separate_scales ? " separate\n" : "\n");
+  std::string heading =
+      absl::StrCat("fp8ctl journal 1\nrelease " FP8D_VERSION "\nscheme ", Name(args.scheme),
+                   args.separate_scales ? " separate\n" : "\n");
   if (args.no_sync) {
     // What was never synced is safe only until the machine stops.
     std::string boot;

@@ -34,9 +34,9 @@ absl::StatusOr<Jobs> PlanCasts(const Checkpoint& source, const ConvertArgs& args
     ABSL_RETURN_IF_ERROR(weight->CheckRowsFit(RowAlignment(args.scheme)))
         << "leave it as it is with --skip";
     if (const Stored* taken = source.Find(absl::StrCat(weight->name, ScaleSuffix(args.scheme)))) {
-      return absl::AlreadyExistsError(absl::StrCat(
-          "tensor ", Quote(weight->name), " has a scale already, ", Quote(taken->name),
-          "; start from the original, or leave it as it is with --skip"));
+      return absl::AlreadyExistsError(
+          absl::StrCat("tensor ", Quote(weight->name), " has a scale already, ", Quote(taken->name),
+                       "; start from the original, or leave it as it is with --skip"));
     }
     const std::string fused = args.separate_scales ? "" : FusedGroup(weight->name);
     jobs[weight] = {.action = Job::Action::kCast,
@@ -126,8 +126,8 @@ void AddJsonFile(const char* name, const Json& json, Plan& plan) {
 
 absl::StatusOr<Plan> Plan::Of(const Checkpoint& source, const ConvertArgs& args) {
   if (!source.misplaced.empty()) {
-    return absl::InvalidArgumentError(absl::StrCat(source.directory, ": ", source.misplaced[0],
-                                                   "; download the model again"));
+    return absl::InvalidArgumentError(
+        absl::StrCat(source.directory, ": ", source.misplaced[0], "; download the model again"));
   }
   Plan plan{.scheme = args.scheme};
   Json config = source.config;

@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_split.h"
 #include "client/cli/checkpoint/config.h"
+#include "client/cli/text.h"
 
 namespace fp8d::cli {
 namespace {
@@ -26,15 +27,30 @@ constexpr std::pair<Role, std::string_view> kRoleParts[] = {
 };
 
 constexpr std::pair<std::string_view, std::string_view> kFusedParts[] = {
-    {"qkv", "q_proj k_proj v_proj"},     {"qkv", "query key value"},
-    {"qkv", "wq wk wv"},                 {"gate_up", "gate_proj up_proj"},
-    {"gate_up", "w1 w3"},                {"latent", "q_a_proj kv_a_proj_with_mqa"}};
+    {"qkv", "q_proj k_proj v_proj"},
+    {"qkv", "query key value"},
+    {"qkv", "wq wk wv"},
+    {"gate_up", "gate_proj up_proj"},
+    {"gate_up", "w1 w3"},
+    {"latent", "q_a_proj kv_a_proj_with_mqa"}};
 
 // By model_type. Most models call theirs lm_head.
 constexpr std::pair<std::string_view, std::string_view> kTiedHeads[] = {
-    {"bert", "cls.predictions.decoder"}, {"*roberta* camembert esm", "lm_head.decoder"},
-    {"distilbert", "vocab_projector"},   {"whisper moonshine", "proj_out"},
-    {"biogpt", "output_projection"},     {"modernbert*", "decoder"}};
+    {"bert megatron-bert roc_bert big_bird ernie roformer", "cls.predictions.decoder"},
+    {"*roberta* bert-generation camembert data2vec-text esm xmod", "lm_head.decoder"},
+    {"biogpt trocr", "output_projection"},
+    {"distilbert", "vocab_projector"},
+    {"electra", "generator_lm_head"},
+    {"gpt_neox*", "embed_out"},
+    {"modernbert*", "decoder"},
+    {"whisper moonshine", "proj_out"},
+    {"xlm", "pred_layer.proj"},
+    {"xlnet", "lm_loss"}};
+
+constexpr std::pair<std::string_view, std::string_view> kUnfitModels[] = {
+    {"gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer clvp*",
+     "its Conv1D layers are stored transposed, and have no FP8 form in transformers"},
+    {"zamba*", "its layers share weights, and the sharers would get no scales"}};
 
 bool Glob(std::string_view pattern, std::string_view text) {
   return fnmatch(std::string(pattern).c_str(), std::string(text).c_str(), 0) == 0;
@@ -53,7 +69,7 @@ std::string ModelType(const Json& config) { return StringField(config, "model_ty
 
 std::string_view Name(Role role) {
   constexpr std::string_view kNames[] = {
-      "linear", "stacked experts", "embedding",         "norm",
+      "linear", "stacked experts", "embedding",          "norm",
       "head",   "router",          "encoder or adapter", "not a linear weight"};
   return kNames[static_cast<int>(role)];
 }
@@ -112,8 +128,14 @@ std::vector<std::string> TiedHeads(const Json& config) {
   return heads;
 }
 
-bool UsesConv1d(const Json& config) {
-  return AnyGlob("gpt2 gpt-sw3 openai-gpt imagegpt decision_transformer clvp*", ModelType(config));
+absl::Status CheckModelType(const Json& config) {
+  for (const auto& [types, cause] : kUnfitModels) {
+    if (!AnyGlob(types, ModelType(config))) continue;
+    return absl::UnimplementedError(absl::StrCat("a model of the type ", Quote(ModelType(config)),
+                                                 " cannot be converted: ", cause,
+                                                 "; `fp8ctl quantize` can still shrink its files"));
+  }
+  return absl::OkStatus();
 }
 
 bool Matches(std::string_view pattern, std::string_view name) {

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/status/status.h"
 #include "client/cli/contents.h"
 #include "client/cli/json.h"
 
@@ -31,8 +32,8 @@ std::string_view ExpertsOf(std::string_view tensor);
 
 // The linear layers that take their weight from an embedding, and so may be in no shard.
 std::vector<std::string> TiedHeads(const Json& config);
-// Whether the model's matrices are stored transposed, in layers that no loader has in FP8.
-bool UsesConv1d(const Json& config);
+// Refuses the kinds of model whose FP8 form would not load.
+absl::Status CheckModelType(const Json& config);
 
 // Whether the glob `pattern` matches a run of the name's whole parts.
 bool Matches(std::string_view pattern, std::string_view name);

@@ -46,8 +46,8 @@ Scaled ScaleGrid::Apply(Values values, int64_t row, const std::vector<float>& ta
 absl::StatusOr<StoredScales> StoredScales::Find(const Checkpoint& checkpoint,
                                                 const Declared& declared, const Stored& weight) {
   const auto fault = [&](const auto&... words) {
-    return absl::InvalidArgumentError(absl::StrCat("tensor ", Quote(weight.name), " is ",
-                                                   Describe(weight), ", ", words...));
+    return absl::InvalidArgumentError(
+        absl::StrCat("tensor ", Quote(weight.name), " is ", Describe(weight), ", ", words...));
   };
   const auto dtype = weight.type->dtype;
   if ((dtype != client::DType::kE4M3 && dtype != client::DType::kE5M2) || weight.shape.size() < 2 ||
@@ -83,7 +83,8 @@ absl::StatusOr<std::vector<float>> StoredScales::Read(Range rows) const {
   const int64_t first = grid.IndexOf(rows.begin);
   const int64_t count = grid.IndexOf(rows.end - 1) + grid.across() - first;
   const auto size = static_cast<int64_t>(tensor->type->size);
-  ABSL_ASSIGN_OR_RETURN(const auto stored, tensor->ReadBytes({first * size, (first + count) * size}));
+  ABSL_ASSIGN_OR_RETURN(const auto stored,
+                        tensor->ReadBytes({first * size, (first + count) * size}));
   std::vector<float> table(count);
   ToFloats({tensor->type->dtype.value_or(client::DType::kE8M0), stored.bytes().data(), count},
            table.data());

@@ -24,7 +24,8 @@ class ScaleGrid {
   // The index of the row's first scale.
   int64_t IndexOf(int64_t row) const;
   // One of the weight's rows with its scales. `table` starts with those of the row `first_row`.
-  Scaled Apply(Values values, int64_t row, const std::vector<float>& table, int64_t first_row) const;
+  Scaled Apply(Values values, int64_t row, const std::vector<float>& table,
+               int64_t first_row) const;
 
  private:
   int64_t rows_;

@@ -63,8 +63,8 @@ void CheckSplit(const Entry& weight, const Json& config, int64_t ranks, Warnings
     return std::ranges::count(names, LastPart(module)) > 0;
   };
   if (is({"q_a_proj", "kv_a_proj_with_mqa"})) return;  // Every rank has all of these.
-  const bool by_input = is({"o_proj", "out_proj", "down_proj", "c_proj", "wo", "w2", "fc2", "dense",
-                            "dense_4h_to_h"});
+  const bool by_input = is(
+      {"o_proj", "out_proj", "down_proj", "c_proj", "wo", "w2", "fc2", "dense", "dense_4h_to_h"});
   int64_t parts = is({"gate_up_proj"}) ? 2 * ranks : ranks;
   // Ranks share a head of keys and values rather than split it.
   if (const int64_t heads = ModelSize(config, "num_key_value_heads");
@@ -125,12 +125,7 @@ void ListIgnored(const Checkpoint& source, Selection& selection, Warnings& warni
 }  // namespace
 
 absl::StatusOr<Selection> Selection::Of(const Checkpoint& source, const ConvertArgs& args) {
-  if (UsesConv1d(source.config)) {
-    return absl::InvalidArgumentError(
-        source.directory +
-        ": a model like GPT-2, whose Conv1D layers are stored transposed and have no FP8 form in "
-        "transformers; `fp8ctl quantize` can still shrink its file");
-  }
+  ABSL_RETURN_IF_ERROR(CheckModelType(source.config)).SetPrepend() << source.directory << ": ";
   ABSL_RETURN_IF_ERROR(CheckPatterns("--skip", args.skip, source));
   ABSL_RETURN_IF_ERROR(CheckPatterns("--only", args.only, source));
   Selection selection;
@@ -154,7 +149,8 @@ absl::StatusOr<Selection> Selection::Of(const Checkpoint& source, const ConvertA
       selection.cast.push_back(&tensor);
       if (args.scheme != Scheme::kBlock) continue;
       CheckBlocks(tensor, warnings);
-      if (args.tensor_parallel > 1) CheckSplit(tensor, source.config, args.tensor_parallel, warnings);
+      if (args.tensor_parallel > 1)
+        CheckSplit(tensor, source.config, args.tensor_parallel, warnings);
     }
   }
   if (selection.cast.empty()) {
@@ -165,6 +161,10 @@ absl::StatusOr<Selection> Selection::Of(const Checkpoint& source, const ConvertA
   }
   ListIgnored(source, selection, warnings);
   selection.warnings = warnings.Lines();
+  if (args.scheme == Scheme::kTensor) {
+    selection.warnings.emplace_back(
+        "--scheme tensor is for vLLM and SGLang; transformers would load it without its scales");
+  }
   return selection;
 }
 

@@ -58,7 +58,8 @@ absl::Status CheckEmpty(const fs::path& directory) {
     const std::string name = it->path().filename();
     if (name == kUnfinishedName || name == "lost+found") continue;
     return absl::AlreadyExistsError(absl::StrCat(directory.string(), ": not empty, it holds ",
-                                                 Quote(name), "; remove it, or name a new directory"));
+                                                 Quote(name),
+                                                 "; remove it, or name a new directory"));
   }
   return error ? CannotWrite(directory, error.value()) : absl::OkStatus();
 }
@@ -109,8 +110,8 @@ absl::StatusOr<std::unique_ptr<Staging>> Staging::Open(const ConvertArgs& args, 
                                          ": another fp8ctl is writing it; wait for that one");
   }
   if (!staging->Resume(heading)) {
-ABSL_RETURN_IF_ERROR(staging->StartOver(heading));
-}
+    ABSL_RETURN_IF_ERROR(staging->StartOver(heading));
+  }
   return staging;
 }
 

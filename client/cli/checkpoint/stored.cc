@@ -29,9 +29,9 @@ std::vector<Range> Cut(int64_t count, uint64_t unit_bytes, int64_t alignment) {
 absl::Status Stored::CheckRowsFit(int64_t count) const {
   count = std::min(count, rows());
   if (count * row_bytes() <= kLargestPiece) return absl::OkStatus();
-  return absl::ResourceExhaustedError(
-      absl::StrCat("tensor ", Quote(name), " is ", Describe(*this), ": ", Count(count, "row"),
-                   " of it must fit in ", FormatBytes(kLargestPiece)));
+  return absl::ResourceExhaustedError(absl::StrCat("tensor ", Quote(name), " is ", Describe(*this),
+                                                   ": ", Count(count, "row"), " of it must fit in ",
+                                                   FormatBytes(kLargestPiece)));
 }
 
 absl::Status Stored::Read(uint64_t first, std::span<std::byte> to) const {
@@ -41,7 +41,8 @@ absl::Status Stored::Read(uint64_t first, std::span<std::byte> to) const {
 }
 
 absl::StatusOr<client::Tensor> Stored::ReadBytes(Range bytes) const {
-  ABSL_ASSIGN_OR_RETURN(auto tensor, client::Tensor::Allocate(client::DType::kE8M0, {bytes.size()}));
+  ABSL_ASSIGN_OR_RETURN(auto tensor,
+                        client::Tensor::Allocate(client::DType::kE8M0, {bytes.size()}));
   ABSL_RETURN_IF_ERROR(Read(bytes.begin, tensor.mutable_bytes()));
   return tensor;
 }

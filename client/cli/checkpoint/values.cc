@@ -16,7 +16,8 @@ namespace {
 constexpr int64_t kSpan = 1024;
 
 template <typename Bits>
-FP8D_INLINE Bits LargestBelow(Bits infinity, const std::byte* data, int64_t count) {
+[[gnu::always_inline]] inline Bits LargestBelow(Bits infinity, const std::byte* data,
+                                                int64_t count) {
   const auto* bits = reinterpret_cast<const Bits*>(data);
   Bits largest = 0;
   for (int64_t i = 0; i < count; ++i) {
@@ -62,7 +63,7 @@ FP8D_VECTORIZED void Decode(Values values, float* __restrict to) {
 
 // Up to kSpan values of a Scaled, each beside its factor.
 struct Span {
-  FP8D_INLINE Span(const Scaled& from, int64_t first)
+  [[gnu::always_inline]] Span(const Scaled& from, int64_t first)
       : count(std::min(kSpan, from.values.count - first)) {
     Decode(from.values.Slice(first, count), values);
     for (int64_t i = 0, group = first / from.run; i < count; ++group) {
@@ -78,6 +79,10 @@ struct Span {
 
 // The distance between neighbours: at most this share of a normal value, and fixed below those.
 struct Step {
+  float At(float value, float factor) const {
+    return std::abs(value) * relative + std::abs(factor) * subnormal;
+  }
+
   float relative;
   float subnormal;
 };
@@ -88,49 +93,46 @@ Step StepOf(client::DType dtype) {
   return {0x1p-7F, 0x1p-24F};  // The coarser of bf16 and fp16 in each.
 }
 
+Loss CompareWithCare(const float* originals, const Span& copy, Step step) {
+  Loss loss;
+  for (int64_t i = 0; i < copy.count; ++i) {
+    const float original = originals[i];
+    const float value = copy.values[i] * copy.factors[i];
+    if (!IsFinite(value)) {
+      ++loss.nonfinite;
+      loss.spoiled += IsFinite(original);
+    } else if (IsFinite(original)) {
+      const double error = double{value} - original;
+      loss.signal += double{original} * original;
+      loss.noise += error * error;
+      loss.flushed += value == 0 && original != 0;
+      loss.astray += std::abs(error) > step.At(original, copy.factors[i]);
+    }
+  }
+  return loss;
+}
+
 FP8D_VECTORIZED Loss CompareSpan(Values source, const Scaled& scaled, int64_t first) {
   const Span copy(scaled, first);
   alignas(32) float originals[kSpan];
-  alignas(32) float errors[kSpan];
   Decode(source.Slice(first, copy.count), originals);
   const Step step = StepOf(scaled.values.dtype);
+  float signal = 0;
+  float noise = 0;
   uint32_t flushed = 0;
-  uint32_t nonfinite = 0;
-  uint32_t spoiled = 0;
   uint32_t astray = 0;
+#pragma omp simd reduction(+ : signal, noise, flushed, astray)
   for (int64_t i = 0; i < copy.count; ++i) {
     const float value = copy.values[i] * copy.factors[i];
-    const uint32_t was_finite = IsFinite(originals[i]);
-    const uint32_t is_finite = IsFinite(value);
-    const uint32_t both = -(was_finite & is_finite);
-    const float original = FloatOf(BitsOf(originals[i]) & both);
-    const float error = FloatOf(BitsOf(value) & both) - original;
-    nonfinite += is_finite ^ 1;
-    spoiled += was_finite & ~is_finite;
-    flushed += static_cast<uint32_t>(value == 0) & static_cast<uint32_t>(original != 0);
-    astray += std::abs(error) >
-              std::abs(original) * step.relative + std::abs(copy.factors[i]) * step.subnormal;
-    originals[i] = original;
-    errors[i] = error;
+    const float error = value - originals[i];
+    signal += originals[i] * originals[i];
+    noise += error * error;
+    flushed += static_cast<uint32_t>(value == 0) & static_cast<uint32_t>(error != 0);
+    astray += std::abs(error) > step.At(originals[i], copy.factors[i]);
   }
-  // Squares of fp32 values need fp64's range. The lanes let the sums run side by side.
-  constexpr int64_t kLanes = 16;
-  for (int64_t i = copy.count; i % kLanes != 0; ++i) originals[i] = errors[i] = 0;
-  double signal[kLanes] = {};
-  double noise[kLanes] = {};
-  for (int64_t i = 0; i < copy.count; i += kLanes) {
-#pragma omp simd
-    for (int64_t lane = 0; lane < kLanes; ++lane) {
-      signal[lane] += double{originals[i + lane]} * originals[i + lane];
-      noise[lane] += double{errors[i + lane]} * errors[i + lane];
-    }
-  }
-  Loss loss{.flushed = flushed, .nonfinite = nonfinite, .spoiled = spoiled, .astray = astray};
-  for (int64_t lane = 0; lane < kLanes; ++lane) {
-    loss.signal += signal[lane];
-    loss.noise += noise[lane];
-  }
-  return loss;
+  // Rarely a value is not finite, or the squares leave fp32's range.
+  if (!IsFinite(signal + noise) || signal < 1e-20F) return CompareWithCare(originals, copy, step);
+  return {.signal = signal, .noise = noise, .flushed = flushed, .astray = astray};
 }
 
 FP8D_VECTORIZED void NarrowSpan(const Scaled& from, int64_t first, uint16_t* __restrict to) {

@@ -33,8 +33,8 @@ absl::StatusOr<Loss> ComparePiece(const Pair& pair, Range range) {
   }
   ABSL_ASSIGN_OR_RETURN(const std::vector<float> table, pair.scales->Read(range));
   for (int64_t row = 0; row < range.size(); ++row) {
-    loss += Compare(RowOf(source, row),
-                    pair.scales->grid.Apply(RowOf(copy, row), range.begin + row, table, range.begin));
+    loss += Compare(RowOf(source, row), pair.scales->grid.Apply(RowOf(copy, row), range.begin + row,
+                                                                table, range.begin));
   }
   return loss;
 }
@@ -47,8 +47,8 @@ absl::StatusOr<std::vector<Loss>> ComparePairs(const std::vector<Pair>& pairs) {
     const Stored& source = *pairs[i].source;
     if (source.size() == 0) continue;
     if (!pairs[i].same_type()) {
-ABSL_RETURN_IF_ERROR(source.CheckRowsFit(1));
-}
+      ABSL_RETURN_IF_ERROR(source.CheckRowsFit(1));
+    }
     const uint64_t unit = pairs[i].same_type() ? 1 : source.row_bytes();
     for (const Range range : Cut(static_cast<int64_t>(source.size() / unit), unit)) {
       pieces.emplace_back(i, range);
@@ -77,8 +77,9 @@ std::string FaultOf(const Pair& pair, const Loss& loss, const VerifyArgs& args) 
                         args.min_sqnr_db, "; its scales may be inverted, or its source another");
   }
   if (loss.astray == 0 || args.calibrated) return "";
-  return absl::StrCat("has ", Count(loss.astray, "value"), " more than one ", pair.copy->type->name,
-                      " step from the source; if its tool clips or adjusts weights, use --calibrated");
+  return absl::StrCat(
+      "has ", Count(loss.astray, "value"), " more than one ", pair.copy->type->name,
+      " step from the source; if its tool clips or adjusts weights, use --calibrated");
 }
 
 }  // namespace
@@ -87,7 +88,8 @@ absl::Status RunVerify(const GlobalOptions& global, const VerifyArgs& args) {
   ABSL_ASSIGN_OR_RETURN(const Checkpoint source, Checkpoint::Open(args.source));
   ABSL_RETURN_IF_ERROR(source.CheckOriginal()) << "the FP8 checkpoint comes second";
   ABSL_ASSIGN_OR_RETURN(const Checkpoint converted, Checkpoint::Open(args.converted));
-  if (std::ranges::none_of(converted.tensors, [](auto& tensor) { return tensor.second.type->is_fp8(); })) {
+  if (std::ranges::none_of(converted.tensors,
+                           [](auto& tensor) { return tensor.second.type->is_fp8(); })) {
     return absl::InvalidArgumentError(args.converted + ": has no FP8 tensor to verify");
   }
   Audit audit = Audit::Of(source, converted);
@@ -119,7 +121,8 @@ absl::Status RunVerify(const GlobalOptions& global, const VerifyArgs& args) {
               << Count(audit.problems.size(), "problem") << '\n';
   }
   if (audit.problems.empty()) return absl::OkStatus();
-  return absl::DataLossError(absl::StrCat(args.converted, ": ", Count(audit.problems.size(), "problem"),
+  return absl::DataLossError(absl::StrCat(args.converted, ": ",
+                                          Count(audit.problems.size(), "problem"),
                                           "; the first: ", audit.problems[0]));
 }
 

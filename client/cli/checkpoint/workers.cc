@@ -31,7 +31,8 @@ std::string ProgressLine(uint64_t done, uint64_t total, double bytes_per_second)
   if (bytes_per_second >= 1) {
     const auto left = static_cast<int64_t>(static_cast<double>(total - done) / bytes_per_second);
     absl::StrAppendFormat(&line, "  %s/s  %d:%02d left",
-                          FormatBytes(static_cast<uint64_t>(bytes_per_second)), left / 60, left % 60);
+                          FormatBytes(static_cast<uint64_t>(bytes_per_second)), left / 60,
+                          left % 60);
   }
   return line;
 }
