@@ -1,4 +1,4 @@
-"""The plain way to block scales, a shard at a time: python convert_peer.py IN_DIR OUT_DIR DEVICE."""
+"""Block scales the plain way, a shard at a time: python convert_peer.py IN_DIR OUT_DIR DEVICE."""
 
 import json
 import sys

@@ -1,4 +1,4 @@
-"""`fp8ctl convert` and `verify` end to end. What they write is read with safetensors and PyTorch."""
+"""`fp8ctl convert` end to end. What it writes is read with safetensors and PyTorch."""
 
 import contextlib
 import json
