@@ -1,5 +1,6 @@
 #include "server/rpc/handover.h"
 
+#include <fcntl.h>
 #include <poll.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
@@ -21,13 +22,21 @@ namespace {
 // The connections that may wait without having asked. One more pushes the oldest out.
 constexpr size_t kMaxWaiting = 256;
 
-absl::StatusOr<std::shared_ptr<Buffer>> Find(std::string_view packet, Sessions& sessions) {
+// A descriptor of the caller's own, so that it need not hold the buffer while it answers. The
+// client may delete the buffer at once, and count on its room.
+absl::StatusOr<int> Duplicate(std::string_view packet, Sessions& sessions,
+                              v1::HandoverResponse& response) {
   v1::HandoverRequest request;
   if (!request.ParseFromString(packet)) return Invalid("the packet is not a HandoverRequest");
   ABSL_ASSIGN_OR_RETURN(const auto session, sessions.Acquire(request.session_id()));
-  ABSL_ASSIGN_OR_RETURN(auto buffer, session->FindBuffer(request.buffer_id()));
-  if (buffer->shared != nullptr) return buffer;
-  return absl::FailedPreconditionError("the buffer is private; make one of a shared kind");
+  ABSL_ASSIGN_OR_RETURN(const auto buffer, session->FindBuffer(request.buffer_id()));
+  if (buffer->shared == nullptr) {
+    return absl::FailedPreconditionError("the buffer is private; make one of a shared kind");
+  }
+  const int descriptor = fcntl(buffer->shared->descriptor, F_DUPFD_CLOEXEC, 0);
+  if (descriptor < 0) return absl::ErrnoToStatus(errno, "the server cannot hand the buffer over");
+  response.set_size(buffer->size);
+  return descriptor;
 }
 
 ino_t InodeOf(const std::string& path) {
@@ -113,12 +122,13 @@ void Handover::Answer(int connection) const {
   std::array<char, 1024> packet{};
   const ssize_t length = recv(connection, packet.data(), packet.size(), 0);
   if (length <= 0) return;
-  const auto buffer = Find({packet.data(), static_cast<size_t>(length)}, sessions_);
   v1::HandoverResponse response;
-  response.set_code(buffer.status().raw_code());
-  response.set_message(buffer.status().message());
-  if (buffer.ok()) response.set_size((*buffer)->size);
-  Send(connection, response.SerializeAsString(), buffer.ok() ? (*buffer)->shared->descriptor : -1);
+  const absl::StatusOr<int> descriptor =
+      Duplicate({packet.data(), static_cast<size_t>(length)}, sessions_, response);
+  response.set_code(descriptor.status().raw_code());
+  response.set_message(descriptor.status().message());
+  Send(connection, response.SerializeAsString(), descriptor.value_or(-1));
+  if (descriptor.ok()) close(*descriptor);
 }
 
 }  // namespace fp8d::rpc
