@@ -94,8 +94,8 @@ TEST(AsyncTest, GivesUpAStalledCallAndDoesNotReuseItsMemory) {
 TEST(AsyncTest, AppliesTheCallTimeoutAndTheEarliestDeadline) {
   const auto server = StartServer("cpu");
   Relay relay(*server, /*with_handover=*/false);
-  const Client client =
-      Must(Client::Connect(relay.address(), {.call_timeout = absl::Milliseconds(300)}));
+  const Client client = Must(Client::Connect(relay.address()));
+  const Client timed = Must(Client::Connect(relay.address(), {.call_timeout = kBrief}));
   const std::vector<float> values = Normal(1000);
   {
     const ScopedDeadline passed(absl::ZeroDuration());
@@ -104,7 +104,7 @@ TEST(AsyncTest, AppliesTheCallTimeoutAndTheEarliestDeadline) {
   }
   Must(client.Async([&] { return client.GetServerInfo(); }).Get());
   relay.Stall(true);
-  EXPECT_EQ(client.Quantize(TensorView::Of(values, {1000})).status().code(), kDeadlineExceeded);
+  EXPECT_EQ(timed.Quantize(TensorView::Of(values, {1000})).status().code(), kDeadlineExceeded);
   relay.Stall(false);
 }
 

@@ -82,10 +82,10 @@ TEST_P(ClientTest, OnlyTheOwnerEndsASession) {
 }
 
 TEST_P(ClientTest, KeepsTheLeaseAliveUnlessToldNotTo) {
-  const absl::Duration lease = absl::Seconds(1);
+  const absl::Duration lease = absl::Seconds(3);
   Session kept = Must(client().CreateSession({}, {.lease = lease}));
   Session idle = Must(client().CreateSession({}, {.lease = lease, .keep_alive = false}));
-  absl::SleepFor(1.5 * lease);
+  absl::SleepFor(1.2 * lease);
   Must(kept.Step());
   const absl::Status status = idle.Step();
   EXPECT_TRUE(Fails(status, kNotFound, "expired"));
