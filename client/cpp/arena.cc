@@ -41,7 +41,9 @@ size_t Arena::NextSegmentSize() const {
   const size_t largest = size_t{kind_ == v1::BUFFER_KIND_SHARED_CUDA ? 256U : 64U} << 20;
   size_t held = 0;
   absl::MutexLock lock(mutex_);
-  for (const std::shared_ptr<Segment>& segment : segments_) held += segment->size();
+  for (const std::shared_ptr<Segment>& segment : segments_) {
+    if (!segment->retired()) held += segment->size();
+  }
   return std::clamp(held, kHugePageBytes, largest);
 }
 
@@ -50,10 +52,19 @@ absl::StatusOr<std::shared_ptr<Range>> Arena::Grow(size_t size, size_t segment_s
   ABSL_ASSIGN_OR_RETURN(
       const v1::CreateBufferResponse buffer,
       connection_.CreateBuffer(session_id_, RoundUp(segment_size, kRangeAlignment), kind_));
+  const bool tests = kind_ != v1::BUFFER_KIND_PRIVATE && !tested_;
+  const uint64_t resends = connection_.resends();
   const absl::StatusOr<std::shared_ptr<Segment>> segment = Open(buffer, ordinal);
-  std::shared_ptr<Range> range = segment.ok() ? (*segment)->Take(size) : nullptr;
+  // The first copy of the self-test's write may still land there.
+  const bool spoilt = tests && segment.ok() && connection_.resends() != resends;
+  std::shared_ptr<Range> range = segment.ok() && !spoilt ? (*segment)->Take(size) : nullptr;
   if (range == nullptr) {
-    connection_.DeleteBuffer(session_id_, buffer.buffer_id()).IgnoreError();
+    const absl::Status deleted = connection_.DeleteBuffer(session_id_, buffer.buffer_id());
+    if (spoilt) return Grow(size, segment_size, ordinal);
+    // A handover that failed with its server says nothing about the transport.
+    if (absl::IsUnavailable(deleted) && !IsOutage(segment.status())) {
+      ABSL_RETURN_IF_ERROR(connection_.Call(&Stub::GetServerInfo, {}).status());
+    }
     ABSL_RETURN_IF_ERROR(segment.status());
     return absl::DataLossError("the server made a smaller buffer than was asked for");
   }

@@ -159,7 +159,7 @@ absl::Status CheckBackward(const Chain& chain, const Kept* kept, const BackwardO
     return absl::FailedPreconditionError(
         "the handle is empty: it was used or dropped, or its forward pass did not set `keep`");
   }
-  if (kept->session->id != chain.session->id) {
+  if (kept->session->id() != chain.session->id()) {
     return absl::InvalidArgumentError("the handle belongs to another session");
   }
   if (kept->outline != chain.outline) {
@@ -188,16 +188,26 @@ absl::Status ReceiveNormGradients(const v1::NormGradients& from, Transfer& trans
   return ReceiveIfAny(from.bias(), transfer, to.bias);
 }
 
-}  // namespace
-
-absl::StatusOr<BackwardResult> Backward(const Chain& chain, Handle& handle,
-                                        const Operand& grad_output,
-                                        const BackwardOptions& options) {
-  const Kept* kept = Kept::In(handle);
-  ABSL_RETURN_IF_ERROR(CheckBackward(chain, kept, options));
-  PassRun run(*chain.session);
+absl::StatusOr<BackwardResult> BackwardOn(Origin& origin, const Chain& chain, const Kept& kept,
+                                          const Operand& grad_output,
+                                          const BackwardOptions& options) {
+  if (!kept.connection->IsSameRun(*origin.connection())) {
+    return Lost(absl::StrCat("the forward pass through (", kept.outline, ")"),
+                "call RestartStep(), and repeat the step");
+  }
+  Ledger& ledger = chain.session->ledger();
+  const std::string& instance = origin.connection()->instance();
+  const auto adds_to = [&](const Link& link) {
+    return link.layer && options.weight_gradient == WeightGradient::kAccumulate;
+  };
+  for (const Link& link : chain.links) {
+    if (adds_to(link)) {
+      ABSL_RETURN_IF_ERROR(ledger.CheckSums(link.layer->name(), instance));
+    }
+  }
+  PassRun run(*chain.session, origin);
   const std::vector<GradientOwners> owners =
-      BackwardWriter(chain, *kept, grad_output, options, run).Write();
+      BackwardWriter(chain, kept, grad_output, options, run).Write();
 
   BackwardResult result{.gradients = std::vector<Parameters>(chain.stage_count)};
   const auto receive = [&](size_t index, const v1::OperationResult& operation,
@@ -224,8 +234,27 @@ absl::StatusOr<BackwardResult> Backward(const Chain& chain, Handle& handle,
     if (index + 1 < owners.size() || options.grad_input_to) return absl::OkStatus();
     return ReceiveIfAny(from.grad_input(), transfer, result.grad_input, GpuOf(grad_output));
   };
-  ABSL_ASSIGN_OR_RETURN(result.timing, run.Make(options.timing, receive));
-  Kept::Forget(handle);
+  absl::StatusOr<std::optional<Timing>> timing = run.Make(options.timing, receive);
+  // A pass that may have run counts, so that RestartStep() discards it.
+  if (timing.ok() || IsUnsettled(timing.status()) || IsAlreadyApplied(timing.status())) {
+    for (const Link& link : chain.links) {
+      if (adds_to(link)) ledger.SetSums(link.layer->name(), instance);
+    }
+  }
+  ABSL_ASSIGN_OR_RETURN(result.timing, std::move(timing));
+  return result;
+}
+
+}  // namespace
+
+absl::StatusOr<BackwardResult> Backward(const Chain& chain, Handle& handle,
+                                        const Operand& grad_output,
+                                        const BackwardOptions& options) {
+  const Kept* kept = Kept::In(handle);
+  ABSL_RETURN_IF_ERROR(CheckBackward(chain, kept, options));
+  absl::StatusOr<BackwardResult> result = chain.session->Run(
+      [&](Origin& origin) { return BackwardOn(origin, chain, *kept, grad_output, options); });
+  if (result.ok()) Kept::Forget(handle);
   return result;
 }
 

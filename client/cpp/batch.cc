@@ -88,7 +88,6 @@ absl::Status Cost::AddInput(std::string_view role, const TensorView& view) {
 absl::Status ForEachCall(
     Origin& origin, std::span<const Cost> costs,
     absl::FunctionRef<absl::Status(Transfer& transfer, size_t begin, size_t end)> call) {
-  const ScopedDeadline deadline(origin.connection()->options().call_timeout);
   const uint64_t room = origin.connection()->message_room();
   for (const Cost& cost : costs) {
     if (const uint64_t fixed = std::max(cost.request.fixed, cost.response.fixed); fixed > room) {
@@ -110,9 +109,9 @@ absl::Status ForEachCall(
   });
 }
 
-absl::Status OneCall(const SessionState& session, const Cost& cost,
+absl::Status OneCall(Origin& origin, const Cost& cost,
                      absl::FunctionRef<absl::Status(Transfer& transfer)> call) {
-  return ForEachCall(session.origin, {&cost, 1},
+  return ForEachCall(origin, {&cost, 1},
                      [call](Transfer& transfer, size_t, size_t) { return call(transfer); });
 }
 

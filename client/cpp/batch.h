@@ -49,7 +49,7 @@ absl::Status ForEachCall(
     absl::FunctionRef<absl::Status(Transfer& transfer, size_t begin, size_t end)> call);
 
 // The same for a session's call that is no batch. It is made once, on this thread.
-absl::Status OneCall(const SessionState& session, const Cost& cost,
+absl::Status OneCall(Origin& origin, const Cost& cost,
                      absl::FunctionRef<absl::Status(Transfer& transfer)> call);
 
 }  // namespace fp8d::client::internal

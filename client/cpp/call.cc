@@ -46,7 +46,9 @@ void Call::Send(std::string_view role, const Operand& operand, Strides strides, 
     status_.Update(cost_.AddInput(role, *view));
     inputs_.push_back({view, strides, &to});
   } else {
-    to = TensorType::Of(operand).At(PlaceOf(std::get<ServerTensor>(operand)));
+    const auto& tensor = std::get<ServerTensor>(operand);
+    status_.Update(Resident::Check(role, tensor, origin_));
+    to = TensorType::Of(operand).At(PlaceOf(tensor));
   }
 }
 
@@ -67,6 +69,7 @@ void Call::ExpectDescription(const Shape& shape) {
 v1::BufferRange Call::ExpectIn(std::string_view role, const TensorType& type,
                                const ServerTensor& tensor) {
   status_.Update(type.Match(role, TensorType::Of(tensor)));
+  status_.Update(Resident::Check(role, tensor, origin_));
   ExpectDescription(type.shape);
   return PlaceOf(tensor);
 }

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string_view>
 #include <vector>
@@ -29,6 +30,16 @@ struct TensorType {
   Shape shape;
 };
 
+// What the library does with a ServerTensor, inside its session's gate.
+struct Resident {
+  static absl::StatusOr<ServerTensor> Allocate(const std::shared_ptr<SessionState>& session,
+                                               Origin& origin, DType dtype, const Shape& shape);
+  // An error that names `role` if the tensor lay on a server that its session has left.
+  static absl::Status Check(std::string_view role, const ServerTensor& tensor,
+                            const Origin& origin);
+  static absl::Status Write(const ServerTensor& tensor, const TensorView& view, Origin& origin);
+};
+
 v1::BufferRange PlaceOf(const ServerTensor& tensor);
 
 // Where the results of a pass over `operand` go.
@@ -39,7 +50,7 @@ std::optional<Gpu> GpuOf(const Operand& operand);
 // and the request must stay where they are until then. Used once, by one thread.
 class Call {
  public:
-  explicit Call(const SessionState& session) : session_(session) {}
+  explicit Call(Origin& origin) : origin_(origin) {}
 
   void Send(std::string_view role, const Operand& operand, Strides strides, v1::Tensor& to);
 
@@ -62,11 +73,11 @@ class Call {
   template <typename Request, typename Response, typename Receive>
   absl::Status Make(Method<Request, Response> method, Request& request, Receive receive) {
     ABSL_RETURN_IF_ERROR(status_);
-    request.set_session_id(session_.id);
+    request.set_session_id(origin_.session_id());
     // A response repeats some of its request's names.
     cost_.request.fixed += request.ByteSizeLong();
     cost_.response.fixed += request.ByteSizeLong();
-    return OneCall(session_, cost_, [&](Transfer& transfer) -> absl::Status {
+    return OneCall(origin_, cost_, [&](Transfer& transfer) -> absl::Status {
       const absl::Cleanup return_borrowed_memory = [&] { request = Request(); };
       ABSL_RETURN_IF_ERROR(Place(transfer));
       ABSL_ASSIGN_OR_RETURN(const Response* response, transfer.Call(method, request));
@@ -99,7 +110,7 @@ class Call {
 
   absl::Status Place(Transfer& transfer);
 
-  const SessionState& session_;
+  Origin& origin_;
   absl::Status status_;
   Cost cost_;
   std::vector<Input> inputs_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string_view>
@@ -299,6 +300,35 @@ absl::StatusOr<std::vector<TensorScale>> ComputeScales(Origin& origin,
         return absl::OkStatus();
       }));
   return results;
+}
+
+absl::StatusOr<uint64_t> Observe(Origin& origin, uint64_t step,
+                                 absl::Span<const Observation> observations) {
+  // The tags, lengths, format and amax around a slot's name.
+  constexpr uint64_t kObservationOverhead = 24;
+  std::vector<Cost> costs;
+  costs.reserve(observations.size());
+  for (const Observation& observation : observations) {
+    costs.push_back({.request = {.fixed = observation.slot.size() + kObservationOverhead}});
+  }
+  std::atomic<uint64_t> nonfinite = 0;
+  ABSL_RETURN_IF_ERROR(
+      ForEachCall(origin, costs, [&](Transfer&, size_t begin, size_t end) -> absl::Status {
+        v1::ObserveRequest request;
+        request.set_session_id(origin.session_id());
+        request.set_step(step);
+        for (const Observation& from : observations.subspan(begin, end - begin)) {
+          v1::Observation& to = *request.add_observations();
+          to.set_slot(from.slot);
+          to.set_amax(from.amax);
+          if (from.format) to.set_format(ToProto(*from.format));
+        }
+        ABSL_ASSIGN_OR_RETURN(const auto response,
+                              origin.connection()->Call(&Stub::Observe, request));
+        nonfinite += response.nonfinite();
+        return absl::OkStatus();
+      }));
+  return nonfinite.load();
 }
 
 }  // namespace fp8d::client::internal

@@ -1,4 +1,4 @@
-// The calls of quantize.proto, for Client and Session alike.
+// The calls that take a batch, for Client and Session alike.
 
 #ifndef FP8D_CLIENT_CPP_CASTS_H_
 #define FP8D_CLIENT_CPP_CASTS_H_
@@ -11,6 +11,7 @@
 #include "absl/types/span.h"
 #include "client/cpp/origin.h"
 #include "fp8d/quantize.h"
+#include "fp8d/session.h"
 
 namespace fp8d::client::internal {
 
@@ -23,6 +24,10 @@ absl::StatusOr<std::vector<Tensor>> Dequantize(Origin& origin,
 absl::StatusOr<std::vector<TensorScale>> ComputeScales(Origin& origin,
                                                        absl::Span<const TensorView> tensors,
                                                        const ScaleOptions& options);
+
+// Returns how many were dropped.
+absl::StatusOr<uint64_t> Observe(Origin& origin, uint64_t step,
+                                 absl::Span<const Observation> observations);
 
 // The result of a batch of one.
 template <typename T>

@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "client/cpp/layers.h"
 #include "client/cpp/wire.h"
 
 namespace fp8d::client::internal {
@@ -53,7 +54,19 @@ absl::StatusOr<Chain> Chain::Of(std::shared_ptr<SessionState> session,
   return chain;
 }
 
-PassRun::PassRun(const SessionState& session) : call_(session) { request_.set_step(session.step); }
+absl::Status Chain::Restore(Origin& origin) const {
+  Layers layers(session->ledger(), origin);
+  for (const Link& link : links) {
+    if (link.layer) {
+      ABSL_RETURN_IF_ERROR(layers.Restore(link.layer->name()));
+    }
+  }
+  return absl::OkStatus();
+}
+
+PassRun::PassRun(SessionState& session, Origin& origin) : ledger_(session.ledger()), call_(origin) {
+  request_.set_step(session.step());
+}
 
 v1::Tensor PassRun::Temporary(const TensorType& type, v1::BufferRange& place) {
   place.set_temporary(absl::StrCat("t", temporaries_++));
@@ -70,16 +83,22 @@ absl::StatusOr<std::optional<Timing>> PassRun::Make(
   request_.set_report_timing(timed);
   if (timed) call_.ExpectBytes(count * kTimingBytesPerOperation);
   std::optional<Timing> timing;
-  ABSL_RETURN_IF_ERROR(
-      call_.Make(&Stub::Run, request_,
-                 [&](const v1::RunResponse& response, Transfer& transfer) -> absl::Status {
-                   ABSL_RETURN_IF_ERROR(CheckResultCount(response.results_size(), count));
-                   for (int i = 0; i < count; ++i) {
-                     ABSL_RETURN_IF_ERROR(receive(i, response.results(i), transfer));
-                   }
-                   if (timed) timing = FromProto(response.timing());
-                   return absl::OkStatus();
-                 }));
+  ABSL_RETURN_IF_ERROR(call_.Make(
+      &Stub::Run, request_,
+      [&](const v1::RunResponse& response, Transfer& transfer) -> absl::Status {
+        ABSL_RETURN_IF_ERROR(CheckResultCount(response.results_size(), count));
+        for (int i = 0; i < count; ++i) {
+          const v1::OperationResult& result = response.results(i);
+          for (const v1::Observation& seen :
+               result.has_forward() ? result.forward().recorded() : result.backward().recorded()) {
+            ledger_.AddAmax(request_.step(), seen.slot(), static_cast<Format>(seen.format()),
+                            seen.amax());
+          }
+          ABSL_RETURN_IF_ERROR(receive(i, result, transfer));
+        }
+        if (timed) timing = FromProto(response.timing());
+        return absl::OkStatus();
+      }));
   return timing;
 }
 

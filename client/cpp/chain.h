@@ -13,7 +13,7 @@
 #include "absl/status/statusor.h"
 #include "absl/types/span.h"
 #include "client/cpp/call.h"
-#include "client/cpp/connection.h"
+#include "client/cpp/session_state.h"
 #include "fp8d/block.h"
 #include "fp8d/pass.h"
 
@@ -39,6 +39,9 @@ struct Chain {
   static absl::StatusOr<Chain> Of(std::shared_ptr<SessionState> session,
                                   absl::Span<const Stage> stages);
 
+  // Makes again the layers that this server lacks.
+  absl::Status Restore(Origin& origin) const;
+
   std::shared_ptr<SessionState> session;
   // Never empty.
   std::vector<Link> links;
@@ -50,13 +53,15 @@ struct Chain {
 // What a Handle holds: one of the server's handles for each link.
 struct Kept {
   // Chooses names that no other pass has, in this process or in another.
-  static Handle NewHandle(const Chain& chain, const TensorType& input);
+  static Handle NewHandle(const Chain& chain, const TensorType& input, const Origin& origin);
   // Null for an empty handle.
   static const Kept* In(const Handle& handle) { return handle.kept_.get(); }
   // Empties a handle whose contents the server has used up.
-  static void Forget(Handle& handle) { handle.kept_.reset(); }
+  static void Forget(Handle& handle);
 
   std::shared_ptr<SessionState> session;
+  // Where the pass ran.
+  std::shared_ptr<Connection> connection;
   std::string outline;
   TensorType input;
   std::vector<std::string> names;
@@ -70,7 +75,7 @@ absl::StatusOr<BackwardResult> Backward(const Chain& chain, Handle& handle,
 // The Run of one pass, while it is written.
 class PassRun {
  public:
-  explicit PassRun(const SessionState& session);
+  PassRun(SessionState& session, Origin& origin);
 
   Call& call() { return call_; }
   // The reference stays valid when more are added.
@@ -85,6 +90,7 @@ class PassRun {
       absl::FunctionRef<absl::Status(int, const v1::OperationResult&, Transfer&)> receive);
 
  private:
+  Ledger& ledger_;
   v1::RunRequest request_;
   Call call_;
   int temporaries_ = 0;

@@ -5,54 +5,93 @@
 #include "absl/status/status_macros.h"
 #include "client/cpp/casts.h"
 #include "client/cpp/channel.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/origin.h"
+#include "client/cpp/home.h"
+#include "client/cpp/session_state.h"
 #include "client/cpp/wire.h"
 
 namespace fp8d::client {
 
 using internal::FromProto;
+using internal::Origin;
+using internal::Servers;
 using internal::Stub;
 
-Client::Client(std::shared_ptr<internal::Connection> connection)
-    : connection_(std::move(connection)),
-      origin_(std::make_shared<internal::Origin>(connection_)) {}
+namespace {
 
-absl::StatusOr<Client> Client::Connect(std::string_view address, const ClientOptions& options) {
-  const std::string target(address);
+// `Request` is that of CreateSession or ImportSession.
+template <typename Request, typename Response>
+absl::StatusOr<std::shared_ptr<internal::SessionState>> OpenOnVacant(
+    const std::shared_ptr<Servers>& servers, internal::Method<Request, Response> method,
+    Request& request, const SessionOptions& options) {
+  request.set_label(options.label);
+  request.set_device(options.device);
+  request.set_lease_seconds(absl::ToDoubleSeconds(options.lease));
+  std::shared_ptr<internal::SessionState> state;
+  ABSL_RETURN_IF_ERROR(servers->Persist([&]() -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const auto connection, servers->Look().Vacant());
+    ABSL_ASSIGN_OR_RETURN(const Response response, connection->Call(method, request));
+    state = std::make_shared<internal::SessionState>(servers, connection, response.session(),
+                                                     /*opener=*/true, options.keep_alive);
+    return absl::OkStatus();
+  }));
+  return state;
+}
+
+// Does `work` on the server that has the session.
+absl::Status WithHolder(
+    Servers& servers, std::string_view id,
+    absl::FunctionRef<absl::Status(const std::shared_ptr<internal::Connection>&)> work) {
+  return servers.Persist([&] {
+    const internal::Survey survey = servers.Look(std::string(id));
+    const internal::Sighting* holder = survey.Holder(/*step=*/0);
+    return holder != nullptr ? work(holder->connection) : survey.Absence();
+  });
+}
+
+}  // namespace
+
+Client::Client(std::shared_ptr<internal::Home> home) : home_(std::move(home)) {}
+
+absl::StatusOr<Client> Client::Connect(std::string_view addresses, const ClientOptions& options) {
+  ABSL_ASSIGN_OR_RETURN(std::vector<std::string> list, internal::SplitAddresses(addresses));
   ABSL_ASSIGN_OR_RETURN(const auto credentials, internal::CredentialsOf(options.tls));
-  return Open(std::make_shared<internal::Connection>(
-      internal::OpenChannel(target, internal::ChannelSettings(), credentials), target, options,
-      credentials));
+  return Open(std::make_shared<Servers>(std::move(list), options, credentials));
 }
 
 absl::StatusOr<Client> Client::FromChannel(const std::shared_ptr<grpc::Channel>& channel,
                                            const ClientOptions& options) {
   if (channel == nullptr) return absl::InvalidArgumentError("the channel is null");
-  return Open(std::make_shared<internal::Connection>(channel, /*address=*/"", options));
+  return Open(std::make_shared<Servers>(std::vector<std::string>(1), options, nullptr, channel));
 }
 
-absl::StatusOr<Client> Client::Open(std::shared_ptr<internal::Connection> connection) {
-  ABSL_RETURN_IF_ERROR(connection->Handshake());
-  const bool insists = connection->options().transport != Transport::kAuto;
-  Client client(std::move(connection));
-  if (insists) {
-    ABSL_RETURN_IF_ERROR(client.GetTransport().status());
-    client.Trim();
+absl::StatusOr<Client> Client::Open(const std::shared_ptr<Servers>& servers) {
+  ABSL_ASSIGN_OR_RETURN(const auto connection, servers->Connect());
+  const auto origin = std::make_shared<Origin>(connection);
+  if (servers->options().transport != Transport::kAuto) {
+    ABSL_RETURN_IF_ERROR(origin->ChooseTransport(std::nullopt).status());
+    origin->Trim();
   }
-  return client;
+  return Client(std::make_shared<internal::ClientHome>(servers, origin));
 }
 
 absl::StatusOr<ServerInfo> Client::GetServerInfo() const {
-  ABSL_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::GetServerInfo, {}));
+  ABSL_ASSIGN_OR_RETURN(const auto response, home_->Run([](Origin& origin) {
+    return origin.connection()->Call(&Stub::GetServerInfo, {});
+  }));
   return FromProto(response);
 }
 
 absl::StatusOr<std::vector<SessionInfo>> Client::ListSessions() const {
-  ABSL_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::ListSessions, {}));
   std::vector<SessionInfo> sessions;
-  sessions.reserve(response.sessions_size());
-  for (const v1::Session& session : response.sessions()) sessions.push_back(FromProto(session));
+  ABSL_RETURN_IF_ERROR(home_->servers()->Persist([&]() -> absl::Status {
+    sessions.clear();
+    const internal::Survey survey = home_->servers()->Look();
+    for (const internal::Sighting& server : survey.servers) {
+      ABSL_ASSIGN_OR_RETURN(const auto response, server.connection->Call(&Stub::ListSessions, {}));
+      for (const v1::Session& session : response.sessions()) sessions.push_back(FromProto(session));
+    }
+    return survey.servers.empty() ? survey.silence : absl::OkStatus();
+  }));
   return sessions;
 }
 
@@ -62,7 +101,10 @@ absl::StatusOr<SessionDetails> Client::GetSession(std::string_view id,
   request.set_session_id(id);
   request.set_all_slots(slots.empty());
   request.mutable_slots()->Assign(slots.begin(), slots.end());
-  ABSL_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::GetSession, request));
+  v1::GetSessionResponse response;
+  ABSL_RETURN_IF_ERROR(WithHolder(*home_->servers(), id, [&](const auto& connection) {
+    return connection->CallInto(&Stub::GetSession, request, response);
+  }));
   return FromProto(response);
 }
 
@@ -70,11 +112,9 @@ absl::StatusOr<Session> Client::CreateSession(const ScalingOptions& scaling,
                                               const SessionOptions& options) const {
   v1::CreateSessionRequest request;
   *request.mutable_options() = internal::ToProto(scaling);
-  request.set_label(options.label);
-  request.set_device(options.device);
-  request.set_lease_seconds(absl::ToDoubleSeconds(options.lease));
-  ABSL_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::CreateSession, request));
-  return Session(connection_, FromProto(response.session()), /*owned=*/true, options.keep_alive);
+  ABSL_ASSIGN_OR_RETURN(auto state,
+                        OpenOnVacant(home_->servers(), &Stub::CreateSession, request, options));
+  return Session(std::move(state));
 }
 
 absl::StatusOr<Session> Client::ImportSession(std::string_view state,
@@ -83,16 +123,21 @@ absl::StatusOr<Session> Client::ImportSession(std::string_view state,
   if (!request.mutable_state()->ParseFromString(state)) {
     return absl::InvalidArgumentError("the state is damaged, or did not come from Session::Export");
   }
-  request.set_label(options.label);
-  request.set_device(options.device);
-  request.set_lease_seconds(absl::ToDoubleSeconds(options.lease));
-  ABSL_ASSIGN_OR_RETURN(const auto response, connection_->Call(&Stub::ImportSession, request));
-  return Session(connection_, FromProto(response.session()), /*owned=*/true, options.keep_alive);
+  ABSL_ASSIGN_OR_RETURN(auto opened,
+                        OpenOnVacant(home_->servers(), &Stub::ImportSession, request, options));
+  return Session(std::move(opened));
 }
 
 absl::StatusOr<Session> Client::AttachSession(std::string_view id, bool keep_alive) const {
-  ABSL_ASSIGN_OR_RETURN(const SessionInfo info, connection_->RenewSession(std::string(id)));
-  return Session(connection_, info, /*owned=*/false, keep_alive);
+  std::shared_ptr<internal::SessionState> state;
+  ABSL_RETURN_IF_ERROR(
+      WithHolder(*home_->servers(), id, [&](const auto& connection) -> absl::Status {
+        ABSL_ASSIGN_OR_RETURN(const v1::Session session, connection->RenewSession(std::string(id)));
+        state = std::make_shared<internal::SessionState>(home_->servers(), connection, session,
+                                                         /*opener=*/false, keep_alive);
+        return absl::OkStatus();
+      }));
+  return Session(std::move(state));
 }
 
 absl::StatusOr<QuantizedTensor> Client::Quantize(const TensorView& input,
@@ -102,7 +147,7 @@ absl::StatusOr<QuantizedTensor> Client::Quantize(const TensorView& input,
 
 absl::StatusOr<std::vector<QuantizedTensor>> Client::QuantizeBatch(
     absl::Span<const QuantizeItem> items) const {
-  return internal::Quantize(*origin_, /*step=*/0, items);
+  return home_->Run([&](Origin& origin) { return internal::Quantize(origin, /*step=*/0, items); });
 }
 
 absl::StatusOr<Tensor> Client::Dequantize(const QuantizedTensor& tensor, DType dtype) const {
@@ -111,23 +156,24 @@ absl::StatusOr<Tensor> Client::Dequantize(const QuantizedTensor& tensor, DType d
 
 absl::StatusOr<std::vector<Tensor>> Client::DequantizeBatch(
     absl::Span<const DequantizeItem> items) const {
-  return internal::Dequantize(*origin_, items);
+  return home_->Run([&](Origin& origin) { return internal::Dequantize(origin, items); });
 }
 
 absl::StatusOr<std::vector<TensorScale>> Client::ComputeScales(absl::Span<const TensorView> tensors,
                                                                const ScaleOptions& options) const {
-  return internal::ComputeScales(*origin_, tensors, options);
+  return home_->Run(
+      [&](Origin& origin) { return internal::ComputeScales(origin, tensors, options); });
 }
 
 absl::StatusOr<TransportChoice> Client::GetTransport(const std::optional<Gpu>& gpu) const {
-  return origin_->ChooseTransport(gpu);
+  return home_->Run([&](Origin& origin) { return origin.ChooseTransport(gpu); });
 }
 
 absl::StatusOr<Tensor> Client::Empty(DType dtype, Shape shape,
                                      const std::optional<Gpu>& gpu) const {
-  return origin_->Empty(dtype, std::move(shape), gpu);
+  return home_->Run([&](Origin& origin) { return origin.Empty(dtype, shape, gpu); });
 }
 
-void Client::Trim() const { origin_->Trim(); }
+void Client::Trim() const { home_->origin()->Trim(); }
 
 }  // namespace fp8d::client

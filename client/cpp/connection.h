@@ -4,16 +4,22 @@
 #include <grpcpp/client_context.h>
 #include <grpcpp/security/credentials.h>
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/status/statusor.h"
+#include "client/cpp/addresses.h"
+#include "client/cpp/callers.h"
+#include "client/cpp/patience.h"
 #include "client/cpp/round_trip.h"
 #include "client/cpp/threads.h"
 #include "client/cpp/ticker.h"
@@ -30,18 +36,26 @@ using Method = grpc::Status (Stub::*)(grpc::ClientContext*, const Request&, Resp
 inline constexpr char kNeedsUnixAddress[] =
     "memory is shared only over a unix:PATH address, and this client has none";
 
-// The stubs of one server, with its limits. Thread-safe once Handshake() has returned.
+absl::Duration RenewalPeriod(absl::Duration lease);
+
+// The stubs of one run of one server, with its limits. Thread-safe once Handshake() has returned.
 class Connection {
  public:
-  // `address` is empty for the caller's own channel, which is then the only one.
-  Connection(const std::shared_ptr<grpc::Channel>& channel, std::string address,
-             const ClientOptions& options,
-             std::shared_ptr<grpc::ChannelCredentials> credentials = nullptr);
+  // `channel` is null unless it is the caller's own, which is then the only one.
+  Connection(Address address, const ClientOptions& options,
+             std::shared_ptr<grpc::ChannelCredentials> credentials,
+             const std::shared_ptr<grpc::Channel>& channel);
 
-  // Checks the options, waits for the server's answer and learns its limits.
-  absl::Status Handshake();
+  // Learns the server's instance and limits.
+  absl::StatusOr<v1::GetServerInfoResponse> Handshake();
 
   const ClientOptions& options() const { return options_; }
+  const std::string& instance() const { return info_.instance_id; }
+  bool IsSameRun(const Connection& other) const { return instance() == other.instance(); }
+  bool stores_sessions() const { return info_.stores_sessions; }
+  // Goes up with each round trip that is sent again, whose first copy may still arrive later.
+  uint64_t resends() const { return resends_; }
+  const std::vector<DeviceInfo>& devices() const { return info_.devices; }
   const ServerLimits& limits() const { return info_.limits; }
   // The bytes that the items of one message may take.
   uint64_t message_room() const;
@@ -56,11 +70,13 @@ class Connection {
   // Two threads, so that a slow DeleteBuffer cannot cost a session its lease.
   Ticker& renewer() { return renewer_; }
   Ticker& trimmer() { return trimmer_; }
-  // Renews a lease that has just been renewed, until renewer() is told to stop.
+  // Renews a lease that has just been renewed, until renewer() is told to stop. For a session that
+  // need not outlast this server.
   Ticker::Ticket KeepAlive(const SessionInfo& session);
 
   // One round trip, within the thread's bounds and the client's call_timeout. It is sent again
-  // while the server is busy. Lanes are dealt out over the connections.
+  // while the server is busy, and if it is cut off. It waits for a server that is out of reach only
+  // with the thread's patience, and takes effect once. Lanes are dealt out over the connections.
   template <typename Request, typename Response>
   absl::StatusOr<Response> Call(Method<Request, Response> method, const Request& request,
                                 size_t lane = 0) {
@@ -78,36 +94,43 @@ class Connection {
     };
     const ScopedDeadline deadline(options_.call_timeout);
     const std::shared_ptr<Stub>& stub = StubOf(lane);
+    const Label label = LabelOf(request);
     if (!Bounds::Current().any()) {
-      return Invoke([&](grpc::ClientContext& context) {
-        DeclareSize(request, context);
+      return Invoke(label, [&](grpc::ClientContext& context) {
         return ((*stub).*method)(&context, request, &response);
       });
     }
     const auto owned = std::make_shared<Messages>(request);
-    ABSL_RETURN_IF_ERROR(Invoke([stub, method, owned](grpc::ClientContext& context) {
-      DeclareSize(owned->request, context);
+    ABSL_RETURN_IF_ERROR(Invoke(label, [stub, method, owned](grpc::ClientContext& context) {
       return ((*stub).*method)(&context, owned->request, &owned->response);
     }));
     response = std::move(owned->response);
     return absl::OkStatus();
   }
 
-  // For calls that free something. They go on after a cancellation or a deadline, but destructors
-  // wait for them, so they give up on a silent server after connect_timeout.
+  // Waits for no server to come back, and gives up on a silent one after connect_timeout.
+  template <typename Request, typename Response>
+  absl::StatusOr<Response> Ask(Method<Request, Response> method, const Request& request) {
+    const ScopedPatience none(nullptr);
+    const ScopedDeadline deadline(options_.connect_timeout);
+    return Call(method, request);
+  }
+
+  // The same for calls that free something, which go on after a cancellation or a deadline.
   template <typename Request, typename Response>
   absl::Status CleanUp(Method<Request, Response> method, const Request& request) {
     const ScopedBounds unbounded({});
-    const ScopedDeadline deadline(options_.connect_timeout);
-    return Call(method, request).status();
+    return Ask(method, request).status();
   }
 
   absl::StatusOr<v1::CreateBufferResponse> CreateBuffer(const std::string& session_id,
                                                         uint64_t size, v1::BufferKind kind);
   absl::Status DeleteSession(const std::string& session_id);
   absl::Status DeleteBuffer(const std::string& session_id, const std::string& buffer_id);
-  // Gives up after connect_timeout.
-  absl::StatusOr<SessionInfo> RenewSession(const std::string& session_id);
+  // Both as Ask().
+  absl::StatusOr<v1::Session> GetSession(const std::string& session_id);
+  absl::StatusOr<v1::Session> RenewSession(const std::string& session_id,
+                                           std::optional<bool> movable = std::nullopt);
 
  private:
   struct Lane {
@@ -115,25 +138,46 @@ class Connection {
     std::shared_ptr<Stub> stub;
   };
 
-  // So that the request need not wait behind other clients' large ones.
-  static void DeclareSize(const google::protobuf::MessageLite& request,
-                          grpc::ClientContext& context) {
-    context.AddMetadata("fp8d-request-bytes", std::to_string(request.ByteSizeLong()));
+  // What a request's metadata depend on.
+  struct Label {
+    // So that the request need not wait behind other clients' large ones.
+    size_t bytes = 0;
+    bool has_call_id = false;
+    bool names_instance = true;
+  };
+
+  template <typename Request>
+  static Label LabelOf(const Request& request) {
+    Label label{.bytes = request.ByteSizeLong()};
+    if constexpr (std::is_same_v<Request, v1::DeleteSessionRequest>) {
+      // A session that a restart has brought back is to go too.
+      label.names_instance = false;
+    } else if constexpr (requires { request.session_id(); }) {
+      label.has_call_id = !request.session_id().empty() &&
+                          !std::is_same_v<Request, v1::WriteBufferRequest> &&
+                          !std::is_same_v<Request, v1::ReadBufferRequest>;
+    }
+    return label;
   }
 
+  std::shared_ptr<grpc::Channel> NewChannel() const;
   const std::shared_ptr<Stub>& StubOf(size_t lane);
-  // Adds the token, if there is one.
-  RoundTrip Authorized(const RoundTrip& send) const;
-  absl::Status Invoke(const RoundTrip& plain) const;
+  absl::Status Invoke(const Label& label, const RoundTrip& send);
+  absl::Status SendUntilHeard(const RoundTrip& send, Metadata metadata);
+  absl::Status SendUntilAdmitted(const RoundTrip& send, Metadata metadata) const;
 
   const ClientOptions options_;
-  const std::string address_;
+  const Address address_;
+  const std::string authorization_;
   const std::shared_ptr<grpc::ChannelCredentials> credentials_;
   const std::string handover_path_;
+  const std::shared_ptr<grpc::Channel> channel_;
   const std::shared_ptr<Stub> stub_;
   // The connections after the first.
   std::vector<Lane> lanes_;
   ServerInfo info_;
+  Callers callers_;
+  std::atomic<uint64_t> resends_ = 0;
   // Last, so that their threads end before the stubs do.
   Ticker renewer_;
   Ticker trimmer_;

@@ -88,14 +88,13 @@ class ForwardWriter {
   Value residual_;
 };
 
-}  // namespace
-
-absl::StatusOr<ForwardResult> Forward(const Chain& chain, const Operand& input,
-                                      const ForwardOptions& options) {
+absl::StatusOr<ForwardResult> ForwardOn(Origin& origin, const Chain& chain, const Operand& input,
+                                        const ForwardOptions& options) {
+  ABSL_RETURN_IF_ERROR(chain.Restore(origin));
   ForwardResult result;
   // Made first, so that a pass whose answer is lost still drops what it kept.
-  if (options.keep) result.handle = Kept::NewHandle(chain, TensorType::Of(input));
-  PassRun run(*chain.session);
+  if (options.keep) result.handle = Kept::NewHandle(chain, TensorType::Of(input), origin);
+  PassRun run(*chain.session, origin);
   ForwardWriter(chain, input, run).Write(options, Kept::In(result.handle));
   const auto receive = [&](size_t index, const v1::OperationResult& from, Transfer& transfer) {
     result.nonfinite += from.forward().nonfinite();
@@ -105,6 +104,14 @@ absl::StatusOr<ForwardResult> Forward(const Chain& chain, const Operand& input,
   };
   ABSL_ASSIGN_OR_RETURN(result.timing, run.Make(options.timing, receive));
   return result;
+}
+
+}  // namespace
+
+absl::StatusOr<ForwardResult> Forward(const Chain& chain, const Operand& input,
+                                      const ForwardOptions& options) {
+  return chain.session->Run(
+      [&](Origin& origin) { return ForwardOn(origin, chain, input, options); });
 }
 
 }  // namespace fp8d::client::internal

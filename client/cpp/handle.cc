@@ -27,20 +27,34 @@ Handle::~Handle() { Drop().IgnoreError(); }
 absl::Status Handle::Drop() {
   const std::unique_ptr<const internal::Kept> kept = std::move(kept_);
   if (kept == nullptr) return absl::OkStatus();
-  v1::DropHandlesRequest request;
-  request.set_session_id(kept->session->id);
-  request.mutable_handles()->Assign(kept->names.begin(), kept->names.end());
-  return kept->session->connection->CleanUp(&internal::Stub::DropHandles, request);
+  absl::Status status;
+  if (kept->session->IsOn(*kept->connection)) {
+    v1::DropHandlesRequest request;
+    request.set_session_id(kept->session->id());
+    request.mutable_handles()->Assign(kept->names.begin(), kept->names.end());
+    status = kept->connection->CleanUp(&internal::Stub::DropHandles, request);
+  }
+  if (internal::IsDisplaced(status)) status = absl::OkStatus();
+  // What was out of reach is left to RestartStep().
+  if (!internal::IsOutage(status)) kept->session->ledger().RemoveHandles(kept->names);
+  return status;
 }
 
-Handle internal::Kept::NewHandle(const Chain& chain, const TensorType& input) {
+void internal::Kept::Forget(Handle& handle) {
+  handle.kept_->session->ledger().RemoveHandles(handle.kept_->names);
+  handle.kept_.reset();
+}
+
+Handle internal::Kept::NewHandle(const Chain& chain, const TensorType& input,
+                                 const Origin& origin) {
   static std::atomic<uint64_t> next = [] {
     std::random_device random;
     return std::uniform_int_distribution<uint64_t>()(random);
   }();
-  Kept kept{chain.session, chain.outline, input};
+  Kept kept{chain.session, origin.connection(), chain.outline, input};
   kept.names.resize(chain.links.size());
   for (std::string& name : kept.names) name = absl::StrCat(absl::Hex(next++));
+  chain.session->ledger().AddHandles(kept.names);
   Handle handle;
   handle.kept_ = std::make_unique<const Kept>(std::move(kept));
   return handle;

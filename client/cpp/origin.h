@@ -1,8 +1,6 @@
 #ifndef FP8D_CLIENT_CPP_ORIGIN_H_
 #define FP8D_CLIENT_CPP_ORIGIN_H_
 
-#include <atomic>
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <string>
@@ -11,13 +9,12 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "client/cpp/connection.h"
-#include "client/cpp/threads.h"
 #include "client/cpp/workspace.h"
 
 namespace fp8d::client::internal {
 
-// Whose calls they are: a session's, or a client's. Buffers need a session, so a client opens a
-// hidden one when it first needs them. Thread-safe.
+// Whose calls they are, on one run of one server: a session's, or a client's. Buffers need a
+// session, so a client opens a hidden one when it first needs them. Thread-safe.
 class Origin {
  public:
   explicit Origin(std::shared_ptr<Connection> connection);
@@ -49,17 +46,6 @@ class Origin {
   const std::string session_id_;
   mutable absl::Mutex mutex_;
   std::shared_ptr<Workspace> workspace_ ABSL_GUARDED_BY(mutex_);
-};
-
-// What a Session shares with its layers, blocks, handles and tensors.
-struct SessionState {
-  const std::shared_ptr<Connection> connection;
-  const std::string id;
-  std::atomic<uint64_t> step;
-  std::atomic<bool> owned;
-  std::atomic<Ticker::Ticket> renewal;
-  mutable Origin origin;
-  Strand strand;
 };
 
 }  // namespace fp8d::client::internal

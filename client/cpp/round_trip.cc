@@ -3,8 +3,10 @@
 #include <memory>
 #include <optional>
 #include <stop_token>
+#include <string>
 #include <utility>
 
+#include "absl/status/status_macros.h"
 #include "absl/strings/cord.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/clock.h"
@@ -59,20 +61,24 @@ struct Flight {
 
 }  // namespace
 
-absl::Status Attempt(const RoundTrip& send) {
+absl::Status Attempt(const RoundTrip& send, Metadata metadata) {
+  const auto label = [&](grpc::ClientContext& context) {
+    for (const auto& [key, value] : metadata) {
+      if (!value.empty()) context.AddMetadata(key, std::string(value));
+    }
+  };
   const Bounds& bounds = Bounds::Current();
   if (!bounds.any()) {
     grpc::ClientContext context;
+    label(context);
     return ToStatus(send(context), context);
   }
-  const auto cancelled = [] { return absl::CancelledError("the call was cancelled"); };
-  const auto late = [] { return absl::DeadlineExceededError("the deadline passed"); };
-  if (bounds.stop.stop_requested()) return cancelled();
-  if (bounds.deadline <= absl::Now()) return late();
+  ABSL_RETURN_IF_ERROR(bounds.Check());
 
   // gRPC does not return from a call, even a cancelled one, while its connection is stuck in a
   // write. So another thread waits for gRPC, and this one only until its bounds.
   const auto flight = std::make_shared<Flight>();
+  label(*flight->context);
   flight->context->set_deadline(absl::ToChronoTime(bounds.deadline));
   Spawn([flight, send = RoundTrip(send)]() mutable {
     const absl::Status status = ToStatus(send(*flight->context), *flight->context);
@@ -80,12 +86,35 @@ absl::Status Attempt(const RoundTrip& send) {
     send = nullptr;
     flight->Land(status);
   });
-  const std::stop_callback cancel(bounds.stop, [&] { flight->Cancel(cancelled()); });
-  return flight->Await(bounds.deadline + kDeadlineGrace).value_or(late());
+  const std::stop_callback cancel(bounds.stop, [&] { flight->Cancel(bounds.Check()); });
+  std::optional<absl::Status> outcome = flight->Await(bounds.deadline + kDeadlineGrace);
+  return outcome ? *std::move(outcome) : absl::DeadlineExceededError("the deadline passed");
 }
 
 bool HasReason(const absl::Status& status, std::string_view reason) {
   return status.GetPayload(kReasonKey).value_or(absl::Cord()) == reason;
 }
+
+bool IsDisplaced(const absl::Status& status) {
+  return absl::IsUnavailable(status) &&
+         (HasReason(status, "DRAINING") || HasReason(status, "OTHER_INSTANCE"));
+}
+
+absl::Status Displaced(std::string_view message) {
+  absl::Status status = absl::UnavailableError(message);
+  status.SetPayload(kReasonKey, absl::Cord("OTHER_INSTANCE"));
+  return status;
+}
+
+bool IsOutage(const absl::Status& status) {
+  return absl::IsUnavailable(status) || absl::IsDeadlineExceeded(status) ||
+         absl::IsCancelled(status);
+}
+
+bool IsUnsettled(const absl::Status& status) {
+  return IsOutage(status) || absl::IsUnknown(status) || absl::IsInternal(status);
+}
+
+bool IsAlreadyApplied(const absl::Status& status) { return HasReason(status, "ALREADY_APPLIED"); }
 
 }  // namespace fp8d::client::internal

@@ -57,6 +57,7 @@ class Segment : public std::enable_shared_from_this<Segment> {
 
   // Hands out no more, because the server may still write to it for a call that was given up.
   void Retire() { retired_ = true; }
+  bool retired() const { return retired_; }
 
   // Whether no range is out, and either none has been since `time` or the segment is retired.
   bool IsUnusedSince(absl::Time time) const;

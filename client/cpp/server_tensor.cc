@@ -1,36 +1,57 @@
 #include "fp8d/server_tensor.h"
 
+#include <algorithm>
+#include <string>
 #include <utility>
 
 #include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+#include "absl/synchronization/mutex.h"
 #include "client/cpp/batch.h"
 #include "client/cpp/call.h"
-#include "client/cpp/connection.h"
+#include "client/cpp/session_state.h"
 
 namespace fp8d::client {
 
+using internal::Origin;
+using internal::Resident;
+
 struct ServerTensor::Buffer {
+  ~Buffer() { Replace(""); }
+
+  std::string Id() const {
+    absl::MutexLock lock(mutex);
+    return id;
+  }
+
   // What cannot be deleted here is freed when its session ends.
-  ~Buffer() { session->connection->DeleteBuffer(session->id, id).IgnoreError(); }
+  void Replace(std::string other) const {
+    {
+      absl::MutexLock lock(mutex);
+      id.swap(other);
+    }
+    if (session->IsOn(*connection)) connection->DeleteBuffer(session->id(), other).IgnoreError();
+  }
 
   const std::shared_ptr<internal::SessionState> session;
-  const std::string id;
+  const std::shared_ptr<internal::Connection> connection;
+  mutable std::string id ABSL_GUARDED_BY(mutex);
+  mutable absl::Mutex mutex;
 };
 
-ServerTensor::ServerTensor(std::shared_ptr<internal::SessionState> session, std::string buffer_id,
-                           DType dtype, Shape shape)
-    : buffer_(new Buffer{std::move(session), std::move(buffer_id)}),
-      dtype_(dtype),
-      shape_(std::move(shape)) {}
+ServerTensor::ServerTensor(std::shared_ptr<const Buffer> buffer, DType dtype, Shape shape)
+    : buffer_(std::move(buffer)), dtype_(dtype), shape_(std::move(shape)) {}
 
-const std::string& ServerTensor::buffer_id() const { return buffer_->id; }
+std::string ServerTensor::buffer_id() const { return buffer_->Id(); }
 
 absl::StatusOr<Tensor> ServerTensor::Read() const {
   const v1::Tensor stored = internal::TensorType::Of(*this).At(internal::PlaceOf(*this));
-  const internal::SessionState& session = *buffer_->session;
   Tensor tensor;
-  ABSL_RETURN_IF_ERROR(internal::OneCall(session, {}, [&](internal::Transfer& transfer) {
-    return internal::ReceiveIfAny(stored, transfer, tensor);
+  ABSL_RETURN_IF_ERROR(buffer_->session->Run([&](Origin& origin) -> absl::Status {
+    ABSL_RETURN_IF_ERROR(Resident::Check("to read", *this, origin));
+    return internal::OneCall(origin, {}, [&](internal::Transfer& transfer) {
+      return internal::ReceiveIfAny(stored, transfer, tensor);
+    });
   }));
   return tensor;
 }
@@ -38,9 +59,66 @@ absl::StatusOr<Tensor> ServerTensor::Read() const {
 absl::Status ServerTensor::Write(const TensorView& view) const {
   ABSL_RETURN_IF_ERROR(view.Validate());
   ABSL_RETURN_IF_ERROR(internal::TensorType::Of(*this).Match("values", {view.dtype, view.shape}));
-  const internal::SessionState& session = *buffer_->session;
-  return internal::OneCall(
-      session, {}, [&](internal::Transfer& transfer) { return transfer.Store(view, buffer_id()); });
+  return buffer_->session->Run(
+      [&](Origin& origin) { return Resident::Write(*this, view, origin); });
 }
 
+namespace internal {
+
+namespace {
+
+absl::StatusOr<std::string> NewResidentBuffer(Origin& origin, DType dtype, const Shape& shape) {
+  ABSL_ASSIGN_OR_RETURN(const size_t size, ByteSize(shape, ElementSize(dtype)));
+  const auto create = [&] {
+    return origin.connection()->CreateBuffer(origin.session_id(), std::max<size_t>(size, 1),
+                                             v1::BUFFER_KIND_PRIVATE);
+  };
+  absl::StatusOr<v1::CreateBufferResponse> buffer = create();
+  if (absl::IsResourceExhausted(buffer.status()) && origin.workspace()->Trim()) buffer = create();
+  ABSL_RETURN_IF_ERROR(buffer.status());
+  return buffer->buffer_id();
+}
+
+}  // namespace
+
+absl::StatusOr<ServerTensor> Resident::Allocate(const std::shared_ptr<SessionState>& session,
+                                                Origin& origin, DType dtype, const Shape& shape) {
+  ABSL_ASSIGN_OR_RETURN(std::string id, NewResidentBuffer(origin, dtype, shape));
+  return ServerTensor(
+      std::make_shared<ServerTensor::Buffer>(session, origin.connection(), std::move(id)), dtype,
+      shape);
+}
+
+absl::Status Resident::Check(std::string_view role, const ServerTensor& tensor,
+                             const Origin& origin) {
+  const ServerTensor::Buffer& buffer = *tensor.buffer_;
+  // The server refuses another session's.
+  if (buffer.connection->IsSameRun(*origin.connection()) ||
+      buffer.session->id() != origin.session_id()) {
+    return absl::OkStatus();
+  }
+  return Lost(absl::StrCat("the server tensor ", Name(tensor.dtype()), " ",
+                           ToString(tensor.shape()), " (", role, ")"),
+              "make another with Allocate() or Upload()");
+}
+
+absl::Status Resident::Write(const ServerTensor& tensor, const TensorView& view, Origin& origin) {
+  ABSL_RETURN_IF_ERROR(Check("to write", tensor, origin));
+  const Connection& connection = *origin.connection();
+  const auto stays = [] { return false; };
+  Patience patience(connection.options().reconnect, stays);
+  while (true) {
+    const uint64_t resends = connection.resends();
+    ABSL_RETURN_IF_ERROR(OneCall(
+        origin, {}, [&](Transfer& transfer) { return transfer.Store(view, tensor.buffer_id()); }));
+    if (connection.resends() == resends) return absl::OkStatus();
+    // A chunk's first copy could land after the tensor's next values.
+    ABSL_RETURN_IF_ERROR(patience.Pause(absl::UnavailableError("connections keep being cut")));
+    ABSL_ASSIGN_OR_RETURN(std::string id,
+                          NewResidentBuffer(origin, tensor.dtype(), tensor.shape()));
+    tensor.buffer_->Replace(std::move(id));
+  }
+}
+
+}  // namespace internal
 }  // namespace fp8d::client

@@ -1,46 +1,24 @@
 #include "fp8d/session.h"
 
-#include <algorithm>
-#include <atomic>
 #include <utility>
 #include <variant>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "client/cpp/batch.h"
 #include "client/cpp/call.h"
 #include "client/cpp/casts.h"
 #include "client/cpp/chain.h"
-#include "client/cpp/connection.h"
-#include "client/cpp/origin.h"
-#include "client/cpp/wire.h"
+#include "client/cpp/layers.h"
+#include "client/cpp/session_state.h"
 
 namespace fp8d::client {
-namespace {
 
-// Steps never go back, even when the answers to two threads arrive out of order.
-void AdvanceStep(internal::SessionState& state, uint64_t step) {
-  uint64_t known = state.step;
-  while (known < step && !state.step.compare_exchange_weak(known, step)) {
-  }
-}
-
-}  // namespace
-
-using internal::Cost;
-using internal::Strides;
+using internal::Layers;
+using internal::Origin;
+using internal::Resident;
 using internal::Stub;
-using internal::Transfer;
 
-Session::Session(const std::shared_ptr<internal::Connection>& connection, const SessionInfo& info,
-                 bool owned, bool keep_alive)
-    : state_(new internal::SessionState{.connection = connection,
-                                        .id = info.id,
-                                        .step = info.step,
-                                        .owned = owned,
-                                        .renewal = keep_alive ? connection->KeepAlive(info) : 0,
-                                        .origin = {connection, info}}) {}
+Session::Session(std::shared_ptr<internal::SessionState> state) : state_(std::move(state)) {}
 
 Session& Session::operator=(Session&& other) noexcept {
   if (this != &other) {
@@ -52,9 +30,9 @@ Session& Session::operator=(Session&& other) noexcept {
 
 Session::~Session() { Close().IgnoreError(); }
 
-const std::string& Session::id() const { return state_->id; }
+const std::string& Session::id() const { return state_->id(); }
 
-uint64_t Session::step() const { return state_->step; }
+uint64_t Session::step() const { return state_->step(); }
 
 absl::StatusOr<QuantizedTensor> Session::Quantize(const TensorView& input,
                                                   const QuantizeOptions& options) const {
@@ -63,7 +41,19 @@ absl::StatusOr<QuantizedTensor> Session::Quantize(const TensorView& input,
 
 absl::StatusOr<std::vector<QuantizedTensor>> Session::QuantizeBatch(
     absl::Span<const QuantizeItem> items) const {
-  return internal::Quantize(state_->origin, step(), items);
+  const uint64_t open_step = step();
+  return state_->Run([&](Origin& origin) {
+    auto results = internal::Quantize(origin, open_step, items);
+    for (size_t i = 0; results.ok() && i < items.size(); ++i) {
+      const QuantizeOptions& options = items[i].options;
+      const auto* delayed = std::get_if<Delayed>(&options.scaling);
+      if (delayed == nullptr || !delayed->record) continue;
+      for (const float amax : (*results)[i].amax.floats()) {
+        state_->ledger().AddAmax(open_step, delayed->slot, options.format, amax);
+      }
+    }
+    return results;
+  });
 }
 
 absl::StatusOr<Tensor> Session::Dequantize(const QuantizedTensor& tensor, DType dtype) const {
@@ -72,88 +62,75 @@ absl::StatusOr<Tensor> Session::Dequantize(const QuantizedTensor& tensor, DType 
 
 absl::StatusOr<std::vector<Tensor>> Session::DequantizeBatch(
     absl::Span<const DequantizeItem> items) const {
-  return internal::Dequantize(state_->origin, items);
+  return state_->Run([&](Origin& origin) { return internal::Dequantize(origin, items); });
 }
 
 absl::StatusOr<std::vector<TensorScale>> Session::ComputeScales(
     absl::Span<const TensorView> tensors, const ScaleOptions& options) const {
-  return internal::ComputeScales(state_->origin, tensors, options);
+  return state_->Run(
+      [&](Origin& origin) { return internal::ComputeScales(origin, tensors, options); });
 }
 
 absl::StatusOr<uint64_t> Session::Observe(absl::Span<const Observation> observations) const {
-  // The tags, lengths, format and amax around a slot's name.
-  constexpr uint64_t kObservationOverhead = 24;
-  std::vector<Cost> costs;
-  costs.reserve(observations.size());
-  for (const Observation& observation : observations) {
-    costs.push_back({.request = {.fixed = observation.slot.size() + kObservationOverhead}});
-  }
   const uint64_t open_step = step();
-  std::atomic<uint64_t> nonfinite = 0;
-  ABSL_RETURN_IF_ERROR(internal::ForEachCall(
-      state_->origin, costs, [&](Transfer&, size_t begin, size_t end) -> absl::Status {
-        v1::ObserveRequest request;
-        request.set_session_id(id());
-        request.set_step(open_step);
-        for (const Observation& from : observations.subspan(begin, end - begin)) {
-          v1::Observation& to = *request.add_observations();
-          to.set_slot(from.slot);
-          to.set_amax(from.amax);
-          if (from.format) to.set_format(internal::ToProto(*from.format));
-        }
-        ABSL_ASSIGN_OR_RETURN(const auto response,
-                              state_->connection->Call(&Stub::Observe, request));
-        nonfinite += response.nonfinite();
-        return absl::OkStatus();
-      }));
-  return nonfinite.load();
+  return state_->Run([&](Origin& origin) -> absl::StatusOr<uint64_t> {
+    ABSL_ASSIGN_OR_RETURN(const uint64_t dropped,
+                          internal::Observe(origin, open_step, observations));
+    for (const auto& [slot, amax, format] : observations) {
+      state_->ledger().AddAmax(open_step, slot, format, amax);
+    }
+    return dropped;
+  });
 }
 
 absl::Status Session::Step() {
   v1::StepRequest request;
   request.set_session_id(id());
   request.set_step(step());
-  ABSL_ASSIGN_OR_RETURN(const auto response, state_->connection->Call(&Stub::Step, request));
-  AdvanceStep(*state_, response.step());
-  return absl::OkStatus();
+  return state_->Run([&](Origin& origin) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const auto response, origin.connection()->Call(&Stub::Step, request));
+    state_->AdvanceStep(response.step());
+    return absl::OkStatus();
+  });
+}
+
+absl::Status Session::RestartStep() {
+  return state_->Run(
+      [&](Origin& origin) { return Layers(state_->ledger(), origin).DiscardPasses(); });
 }
 
 absl::Status Session::Refresh() {
-  ABSL_ASSIGN_OR_RETURN(const SessionInfo info, state_->connection->RenewSession(id()));
-  AdvanceStep(*state_, info.step);
-  return absl::OkStatus();
+  v1::RenewSessionRequest request;
+  request.set_session_id(id());
+  return state_->Run([&](Origin& origin) -> absl::Status {
+    ABSL_ASSIGN_OR_RETURN(const auto response,
+                          origin.connection()->Call(&Stub::RenewSession, request));
+    state_->AdvanceStep(response.session().step());
+    return absl::OkStatus();
+  });
 }
 
 absl::StatusOr<Linear> Session::CreateLinear(std::string_view name, const Operand& weight,
                                              const LinearOptions& options) const {
-  v1::CreateLayerRequest request;
-  request.set_name(name);
-  request.set_recipe(internal::ToProto(options.recipe));
-  *request.mutable_options() = internal::ToProto(options.options);
-  internal::Call call(*state_);
-  if (options.bias) call.Send("bias", *options.bias, Strides::kContiguous, *request.mutable_bias());
-  call.Send("weight", weight, Strides::kRowsOrColumns, *request.mutable_weight());
-  ABSL_ASSIGN_OR_RETURN(const auto response, call.Make(&Stub::CreateLayer, request));
-  return Linear(state_, internal::FromProto(response.layer()));
+  ABSL_ASSIGN_OR_RETURN(const LayerInfo info, state_->Run([&](Origin& origin) {
+    return Layers(state_->ledger(), origin).Create(name, weight, options);
+  }));
+  return Linear(state_, info);
 }
 
 absl::StatusOr<Linear> Session::GetLinear(std::string_view name) const {
-  v1::GetSessionRequest request;
-  request.set_session_id(id());
-  ABSL_ASSIGN_OR_RETURN(const auto response, state_->connection->Call(&Stub::GetSession, request));
-  for (const v1::Layer& layer : response.layers()) {
-    if (layer.name() == name) return Linear(state_, internal::FromProto(layer));
-  }
-  return absl::NotFoundError(
-      absl::StrCat("the session has no layer \"", absl::Utf8SafeCEscape(name), "\""));
+  ABSL_ASSIGN_OR_RETURN(const LayerInfo info, state_->Run([&](Origin& origin) {
+    return Layers(state_->ledger(), origin).Get(name);
+  }));
+  return Linear(state_, info);
 }
 
 absl::StatusOr<Block> Session::CreateBlock(absl::Span<const Stage> stages) const {
   for (const Stage& stage : stages) {
     const auto* layer = std::get_if<Linear>(&stage);
-    if (layer != nullptr && layer->session_->id != id()) {
-      return absl::InvalidArgumentError(absl::StrCat(
-          "the layer \"", absl::Utf8SafeCEscape(layer->name()), "\" belongs to another session"));
+    if (layer != nullptr && layer->session_->id() != id()) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("the ", internal::LayerLabel(layer->name()), " belongs to another session"));
     }
   }
   ABSL_ASSIGN_OR_RETURN(internal::Chain chain, internal::Chain::Of(state_, stages));
@@ -164,60 +141,44 @@ absl::StatusOr<uint64_t> Session::DropHandles() const {
   v1::DropHandlesRequest request;
   request.set_session_id(id());
   request.set_all(true);
-  ABSL_ASSIGN_OR_RETURN(const auto response, state_->connection->Call(&Stub::DropHandles, request));
+  ABSL_ASSIGN_OR_RETURN(const auto response, state_->Run([&](Origin& origin) {
+    return origin.connection()->Call(&Stub::DropHandles, request);
+  }));
   return response.dropped();
 }
 
 absl::StatusOr<ServerTensor> Session::Allocate(DType dtype, Shape shape) const {
-  ABSL_ASSIGN_OR_RETURN(const size_t size, ByteSize(shape, ElementSize(dtype)));
-  const auto create = [&] {
-    return state_->connection->CreateBuffer(id(), std::max<size_t>(size, 1),
-                                            v1::BUFFER_KIND_PRIVATE);
-  };
-  absl::StatusOr<v1::CreateBufferResponse> buffer = create();
-  if (absl::IsResourceExhausted(buffer.status()) && state_->origin.workspace()->Trim()) {
-    buffer = create();
-  }
-  ABSL_RETURN_IF_ERROR(buffer.status());
-  return ServerTensor(state_, buffer->buffer_id(), dtype, std::move(shape));
+  return state_->Run(
+      [&](Origin& origin) { return Resident::Allocate(state_, origin, dtype, shape); });
 }
 
 absl::StatusOr<ServerTensor> Session::Upload(const TensorView& view) const {
   ABSL_RETURN_IF_ERROR(view.Validate());
-  ABSL_ASSIGN_OR_RETURN(ServerTensor tensor, Allocate(view.dtype, view.shape));
-  ABSL_RETURN_IF_ERROR(tensor.Write(view));
-  return tensor;
+  return state_->Run([&](Origin& origin) -> absl::StatusOr<ServerTensor> {
+    ABSL_ASSIGN_OR_RETURN(ServerTensor tensor,
+                          Resident::Allocate(state_, origin, view.dtype, view.shape));
+    ABSL_RETURN_IF_ERROR(Resident::Write(tensor, view, origin));
+    return tensor;
+  });
 }
 
 absl::StatusOr<TransportChoice> Session::GetTransport(const std::optional<Gpu>& gpu) const {
-  return state_->origin.ChooseTransport(gpu);
+  return state_->Run([&](Origin& origin) { return origin.ChooseTransport(gpu); });
 }
 
 absl::StatusOr<Tensor> Session::Empty(DType dtype, Shape shape,
                                       const std::optional<Gpu>& gpu) const {
-  return state_->origin.Empty(dtype, std::move(shape), gpu);
+  return state_->Run([&](Origin& origin) { return origin.Empty(dtype, shape, gpu); });
 }
 
-void Session::Trim() const { state_->origin.Trim(); }
+void Session::Trim() const { state_->origin()->Trim(); }
 
-internal::Strand& Session::strand() const { return state_->strand; }
+internal::Strand& Session::strand() const { return state_->strand(); }
 
-absl::StatusOr<std::string> Session::Export() const {
-  v1::ExportSessionRequest request;
-  request.set_session_id(id());
-  ABSL_ASSIGN_OR_RETURN(const auto response,
-                        state_->connection->Call(&Stub::ExportSession, request));
-  return response.state().SerializeAsString();
-}
+absl::StatusOr<std::string> Session::Export() const { return state_->Export(); }
 
-absl::Status Session::Close() {
-  if (state_ == nullptr) return absl::OkStatus();
-  state_->connection->renewer().Remove(state_->renewal.exchange(0));
-  if (!state_->owned.exchange(false)) return absl::OkStatus();
-  state_->origin.workspace()->Abandon();
-  return state_->connection->DeleteSession(id());
-}
+absl::Status Session::Close() { return state_ == nullptr ? absl::OkStatus() : state_->Close(); }
 
-void Session::Release() { state_->owned = false; }
+void Session::Release() { state_->Release(); }
 
 }  // namespace fp8d::client

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "absl/base/no_destructor.h"
+#include "absl/time/clock.h"
 
 namespace fp8d::client::internal {
 namespace {
@@ -82,6 +83,12 @@ struct ParallelLoop {
 Bounds& Bounds::Current() {
   thread_local Bounds bounds;
   return bounds;
+}
+
+absl::Status Bounds::Check() const {
+  if (stop.stop_requested()) return absl::CancelledError("the call was cancelled");
+  if (deadline <= absl::Now()) return absl::DeadlineExceededError("the deadline passed");
+  return absl::OkStatus();
 }
 
 ScopedBounds::ScopedBounds(Bounds bounds)

@@ -17,15 +17,21 @@
 
 namespace fp8d::client::internal {
 
+class Patience;
+
 // What may end a thread's calls early.
 struct Bounds {
   // This thread's.
   static Bounds& Current();
 
   bool any() const { return deadline != absl::InfiniteFuture() || stop.stop_possible(); }
+  // An error once either has ended them.
+  absl::Status Check() const;
 
   absl::Time deadline = absl::InfiniteFuture();
   std::stop_token stop;
+  // Without it, round trips do not wait for a server to come back.
+  Patience* patience = nullptr;
 };
 
 // Replaces this thread's bounds while it lives.

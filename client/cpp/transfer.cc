@@ -49,6 +49,8 @@ Transfer::Transfer(Origin& origin, uint64_t request_room, uint64_t response_room
       payload_(payload) {}
 
 Transfer::~Transfer() {
+  // The first copy of a chunk or a call that was sent again may still write to the ranges.
+  if (connection_.resends() != resends_before_) Retire();
   // After a failure, copies into the ranges may still be queued.
   for (const Gpu& gpu : streams_) cuda::Synchronize(gpu).IgnoreError();
 }
@@ -250,14 +252,6 @@ absl::Status Transfer::Deliver() {
 
 bool Transfer::MadeRoomAfter(const absl::Status& status) {
   return absl::IsResourceExhausted(status) && workspace_ != nullptr && workspace_->Trim();
-}
-
-void Transfer::RetireUnlessSettled(const absl::Status& status) {
-  // gRPC can give these while the server is still at work.
-  if (absl::IsCancelled(status) || absl::IsDeadlineExceeded(status) || absl::IsUnknown(status) ||
-      absl::IsUnavailable(status) || absl::IsInternal(status)) {
-    Retire();
-  }
 }
 
 void Transfer::Retire() {

@@ -61,7 +61,7 @@ class Transfer {
     auto& response = NewMessage<Response>();
     absl::Status status = connection_.CallInto(method, request, response);
     if (MadeRoomAfter(status)) status = connection_.CallInto(method, request, response);
-    RetireUnlessSettled(status);
+    if (IsUnsettled(status)) Retire();
     ABSL_RETURN_IF_ERROR(status);
     return &response;
   }
@@ -91,13 +91,13 @@ class Transfer {
   void AwaitBeforeCall(const Gpu& gpu);
   absl::Status Deliver();
   bool MadeRoomAfter(const absl::Status& status);
-  void RetireUnlessSettled(const absl::Status& status);
   void Retire();
   // The range that holds this place; null for a buffer of the user's.
   std::shared_ptr<Range> RangeAt(const v1::BufferRange& place, size_t size) const;
 
   Origin& origin_;
   Connection& connection_;
+  const uint64_t resends_before_ = connection_.resends();
   std::shared_ptr<Workspace> workspace_;
   absl::Status workspace_refusal_;
   bool names_buffers_ = false;

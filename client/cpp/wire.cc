@@ -63,7 +63,10 @@ ServerInfo FromProto(const v1::GetServerInfoResponse& proto) {
                              .max_unread_bytes = limits.max_unread_bytes(),
                              .max_shared_buffers = limits.max_shared_buffers(),
                              .max_lease = absl::Seconds(limits.max_lease_seconds())},
-                  .session_count = proto.session_count()};
+                  .session_count = proto.session_count(),
+                  .instance_id = proto.instance_id(),
+                  .draining = proto.draining(),
+                  .stores_sessions = proto.stores_sessions()};
   for (const v1::Device& device : proto.devices()) {
     info.devices.push_back({.name = device.name(),
                             .description = device.description(),
@@ -90,7 +93,8 @@ SessionInfo FromProto(const v1::Session& proto) {
           .slot_count = proto.slot_count(),
           .layer_count = proto.layer_count(),
           .handle_count = proto.handle_count(),
-          .memory_bytes = proto.memory_bytes()};
+          .memory_bytes = proto.memory_bytes(),
+          .paused = proto.paused()};
 }
 
 LayerInfo FromProto(const v1::Layer& proto) {

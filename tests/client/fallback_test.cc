@@ -1,6 +1,5 @@
 // The choice of a transport, and its reasons.
 
-#include "absl/time/clock.h"
 #include "tests/client/fixture.h"
 #include "tests/client/relay.h"
 
@@ -97,10 +96,6 @@ TEST(FallbackTest, DoesWithoutAHiddenSessionAndReplacesALostOne) {
   ExpectSame(Must(survivor.Quantize(input)), expected);
   first.reset();
   const auto second = Must(Server::Start({.listen = {address}, .device = "cpu"}));
-  // The first call may still meet the old connection.
-  for (int i = 0; i < 100 && !survivor.GetServerInfo().ok(); ++i) {
-    absl::SleepFor(absl::Milliseconds(50));
-  }
   ExpectSame(Must(survivor.Quantize(input)), expected);
 }
 

@@ -1,6 +1,8 @@
 #ifndef FP8D_TESTS_CLIENT_FIXTURE_H_
 #define FP8D_TESTS_CLIENT_FIXTURE_H_
 
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -24,6 +26,14 @@ inline constexpr uint64_t kSmallCallTensors = 8;
 inline std::string NewSocketPath() {
   static int count = 0;
   return testing::TempDir() + "fp8d-" + std::to_string(getpid()) + "-" + std::to_string(++count);
+}
+
+// Binds or connects a Unix socket.
+inline int AtPath(const std::string& path, int socket,
+                  int (*call)(int, const sockaddr*, socklen_t)) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  path.copy(address.sun_path, sizeof(address.sun_path) - 1);
+  return call(socket, reinterpret_cast<const sockaddr*>(&address), sizeof(address));
 }
 
 // Listens on a Unix socket, and second on loopback.

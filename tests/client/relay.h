@@ -2,7 +2,6 @@
 #define FP8D_TESTS_CLIENT_RELAY_H_
 
 #include <sys/socket.h>
-#include <sys/un.h>
 #include <unistd.h>
 
 #include <array>
@@ -23,7 +22,7 @@ class Relay {
   Relay(const Server& server, bool with_handover)
       : target_(server.addresses().front().substr(std::string_view("unix:").size())) {
     if (with_handover) std::filesystem::create_symlink(target_ + ".fd", path_ + ".fd");
-    EXPECT_EQ(At(path_, listener_, bind), 0);
+    EXPECT_EQ(AtPath(path_, listener_, bind), 0);
     EXPECT_EQ(listen(listener_, SOMAXCONN), 0);
     acceptor_ = std::jthread([this] { Accept(); });
   }
@@ -49,18 +48,12 @@ class Relay {
   void AwaitRequest() { absl::MutexLock lock(mutex_, absl::Condition(&held_)); }
 
  private:
-  static int At(const std::string& path, int socket, int (*call)(int, const sockaddr*, socklen_t)) {
-    sockaddr_un address{.sun_family = AF_UNIX};
-    path.copy(address.sun_path, sizeof(address.sun_path) - 1);
-    return call(socket, reinterpret_cast<const sockaddr*>(&address), sizeof(address));
-  }
-
   void Accept() {
     std::vector<int> sockets;
     std::vector<std::jthread> pumps;
     for (int client; (client = accept(listener_, nullptr, nullptr)) >= 0;) {
       const int server = socket(AF_UNIX, SOCK_STREAM, 0);
-      EXPECT_EQ(At(target_, server, connect), 0);
+      EXPECT_EQ(AtPath(target_, server, connect), 0);
       sockets.insert(sockets.end(), {client, server});
       pumps.emplace_back([=, this] { Pump(client, server, /*requests=*/true); });
       pumps.emplace_back([=, this] { Pump(server, client, /*requests=*/false); });

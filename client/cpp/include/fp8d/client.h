@@ -33,8 +33,9 @@ class Channel;
 namespace fp8d::client {
 
 namespace internal {
-class Origin;
-}
+class Home;
+class Servers;
+}  // namespace internal
 
 // PEM files, which are read by Connect().
 struct TlsOptions {
@@ -57,6 +58,11 @@ struct ClientOptions {
   uint64_t max_message_bytes = 0;
   // How long to keep trying a round trip that an overloaded server refuses.
   absl::Duration busy_timeout = absl::Seconds(30);
+  // How long a call waits for a server that is cut off, restarts or drains; zero fails at once.
+  absl::Duration reconnect = absl::Minutes(2);
+  // Keeps a host copy of the weights that each layer was last given as views, to make the layer
+  // again after a restart or a move.
+  bool keep_weights = true;
 
   // For a server with --tls_cert_file. FromChannel() ignores it.
   std::optional<TlsOptions> tls;
@@ -73,15 +79,17 @@ struct ClientOptions {
   int connections = 8;
 };
 
-// A connection to one server. Copies share it. Thread-safe; every call blocks until it has ended.
+// A connection to a server, or to several replicas. Copies share it. Thread-safe; every call blocks
+// until it has ended.
 //
 // Batches and tensors may be of any size. A large batch travels in several calls, so one that fails
 // may have recorded some of its amaxes. Recording is a maximum, which makes it safe to send the
 // batch again.
 class Client {
  public:
-  // `address` is "HOST:PORT" or "unix:PATH". Fails unless a server answers.
-  static absl::StatusOr<Client> Connect(std::string_view address,
+  // Each address is "HOST:PORT" or "unix:PATH", with commas between. A name stands for all of its
+  // IP addresses. Fails unless a server answers.
+  static absl::StatusOr<Client> Connect(std::string_view addresses,
                                         const ClientOptions& options = {});
 
   // For a channel with settings of your own. gRPC's default limit on received messages is
@@ -90,14 +98,16 @@ class Client {
   static absl::StatusOr<Client> FromChannel(const std::shared_ptr<grpc::Channel>& channel,
                                             const ClientOptions& options = {});
 
+  // Of the server that runs the calls without a session.
   absl::StatusOr<ServerInfo> GetServerInfo() const;
 
-  // Oldest first. Neither call renews a lease.
+  // Those of each server that answers, oldest first. Neither call renews a lease.
   absl::StatusOr<std::vector<SessionInfo>> ListSessions() const;
   // With the named slots, or with all of them if none is named.
   absl::StatusOr<SessionDetails> GetSession(std::string_view id,
                                             absl::Span<const std::string> slots = {}) const;
 
+  // On the server with the fewest sessions for each device.
   absl::StatusOr<Session> CreateSession(const ScalingOptions& scaling = {},
                                         const SessionOptions& options = {}) const;
   // Opens a new session that goes on from the result of Session::Export().
@@ -140,11 +150,10 @@ class Client {
   }
 
  private:
-  static absl::StatusOr<Client> Open(std::shared_ptr<internal::Connection> connection);
-  explicit Client(std::shared_ptr<internal::Connection> connection);
+  static absl::StatusOr<Client> Open(const std::shared_ptr<internal::Servers>& servers);
+  explicit Client(std::shared_ptr<internal::Home> home);
 
-  std::shared_ptr<internal::Connection> connection_;
-  std::shared_ptr<internal::Origin> origin_;
+  std::shared_ptr<internal::Home> home_;
 };
 
 }  // namespace fp8d::client

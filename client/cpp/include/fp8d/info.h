@@ -47,6 +47,12 @@ struct ServerInfo {
   std::vector<DeviceInfo> devices;
   ServerLimits limits;
   uint64_t session_count = 0;
+  // New at each start of the server.
+  std::string instance_id;
+  // It is stopping, and opens no sessions.
+  bool draining = false;
+  // Its sessions' scaling state outlasts a restart.
+  bool stores_sessions = false;
 };
 
 // The entry of a history that sets the scale.
@@ -101,6 +107,8 @@ struct SessionInfo {
   uint64_t layer_count = 0;
   uint64_t handle_count = 0;
   uint64_t memory_bytes = 0;
+  // The server is draining, and runs no more of this session's calls.
+  bool paused = false;
 };
 
 struct SlotInfo {

@@ -12,26 +12,29 @@
 namespace fp8d::client {
 
 namespace internal {
-struct SessionState;
-}
+class SessionState;
+struct Resident;
+}  // namespace internal
 
 // A contiguous tensor in a buffer on its session's device; made by Session. Layers and blocks read
 // and write it where it lies. Copies share the buffer, and the last one frees it. Thread-safe.
+//
+// It does not outlast a restart of the server or a move: each use then gives DATA_LOSS.
 class ServerTensor {
  public:
   DType dtype() const { return dtype_; }
   const Shape& shape() const { return shape_; }
-  const std::string& buffer_id() const;
+  // It changes if a connection is cut during Write().
+  std::string buffer_id() const;
 
   absl::StatusOr<Tensor> Read() const;
   // `view` must have this tensor's type and shape.
   absl::Status Write(const TensorView& view) const;
 
  private:
-  friend class Session;
+  friend struct internal::Resident;
   struct Buffer;
-  ServerTensor(std::shared_ptr<internal::SessionState> session, std::string buffer_id, DType dtype,
-               Shape shape);
+  ServerTensor(std::shared_ptr<const Buffer> buffer, DType dtype, Shape shape);
 
   std::shared_ptr<const Buffer> buffer_;
   DType dtype_;

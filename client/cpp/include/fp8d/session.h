@@ -25,16 +25,16 @@
 namespace fp8d::client {
 
 namespace internal {
-class Connection;
-struct SessionState;
-}  // namespace internal
+class SessionState;
+}
 
 struct SessionOptions {
   // Shown in listings.
   std::string label;
   // How long the session outlives its last use; zero takes the server's default.
   absl::Duration lease;
-  // Renews the lease in the background while the Session object is open.
+  // Renews the lease in the background while the Session object is open. With several servers,
+  // it also moves an idle session off one that drains.
   bool keep_alive = true;
   // One of the server's, as in "cuda:1"; by default the one that has the fewest sessions.
   std::string device;
@@ -87,6 +87,10 @@ class Session {
   // Commits the open step's amaxes and opens the next step. Safe to repeat after a failure.
   absl::Status Step();
 
+  // Discards the forward passes and the accumulated gradients of this object's layers and blocks,
+  // whether they were lost or not, so that the open step can be repeated after DATA_LOSS.
+  absl::Status RestartStep();
+
   // Takes the open step's number from the server, after another process has called Step().
   absl::Status Refresh();
 
@@ -123,7 +127,7 @@ class Session {
   absl::StatusOr<std::string> Export() const;
 
   // Stops renewing the lease, and ends the session unless it was attached or released. Later calls
-  // of Close() do nothing.
+  // of Close() do nothing. It does not wait for a server to come back.
   absl::Status Close();
 
   // Leaves the session on the server, until its lease runs out, when this object closes.
@@ -131,8 +135,7 @@ class Session {
 
  private:
   friend class Client;
-  Session(const std::shared_ptr<internal::Connection>& connection, const SessionInfo& info,
-          bool owned, bool keep_alive);
+  explicit Session(std::shared_ptr<internal::SessionState> state);
 
   internal::Strand& strand() const;
 

@@ -1,0 +1,48 @@
+// The calls that make, change and delete a session's layers, and keep the ledger in step with them.
+
+#ifndef FP8D_CLIENT_CPP_LAYERS_H_
+#define FP8D_CLIENT_CPP_LAYERS_H_
+
+#include <cstdint>
+#include <string_view>
+
+#include "absl/status/statusor.h"
+#include "client/cpp/ledger.h"
+#include "client/cpp/origin.h"
+#include "fp8d/linear.h"
+
+namespace fp8d::client::internal {
+
+// For one operation, inside the session's gate.
+class Layers {
+ public:
+  Layers(Ledger& ledger, Origin& origin)
+      : ledger_(ledger), origin_(origin), connection_(*origin.connection()) {}
+
+  // Makes the layer again if this server lacks it. Comes before each use.
+  absl::Status Restore(std::string_view name);
+
+  absl::StatusOr<LayerInfo> Create(std::string_view name, const Operand& weight,
+                                   const LinearOptions& options);
+  absl::StatusOr<LayerInfo> Get(std::string_view name);
+  // Returns the new weight version.
+  absl::StatusOr<uint64_t> SetWeights(std::string_view name, const Weights& weights);
+  absl::Status Delete(std::string_view name);
+
+  // As Session::RestartStep.
+  absl::Status DiscardPasses();
+
+ private:
+  absl::StatusOr<LayerInfo> SendCreate(const LayerInfo& info, const Weights& weights);
+  absl::StatusOr<LayerInfo> Find(std::string_view name);
+  // Notes that this server has the layer, with `changed` in place of its earlier weights.
+  absl::Status Note(std::string_view name, const Weights& changed);
+
+  Ledger& ledger_;
+  Origin& origin_;
+  Connection& connection_;
+};
+
+}  // namespace fp8d::client::internal
+
+#endif  // FP8D_CLIENT_CPP_LAYERS_H_

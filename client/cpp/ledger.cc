@@ -1,0 +1,110 @@
+#include "client/cpp/ledger.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_cat.h"
+
+namespace fp8d::client::internal {
+
+absl::Status Lost(std::string_view what, std::string_view way_out) {
+  return absl::DataLossError(
+      absl::StrCat("a restart of the server or a move lost ", what, "; ", way_out));
+}
+
+std::string LayerLabel(std::string_view name) {
+  return absl::StrCat("layer \"", absl::Utf8SafeCEscape(name), "\"");
+}
+
+void Ledger::AddAmax(uint64_t step, std::string_view slot, std::optional<Format> format,
+                     float amax) {
+  if (!std::isfinite(amax)) return;
+  absl::MutexLock lock(mutex_);
+  Amax& known = amaxes_[slot];
+  if (step < known.step) return;
+  known.value = step == known.step ? std::max(known.value, amax) : amax;
+  known.step = step;
+  if (format) known.format = format;
+}
+
+std::vector<Observation> Ledger::AmaxesOf(uint64_t step) const {
+  std::vector<Observation> observations;
+  absl::MutexLock lock(mutex_);
+  for (const auto& [slot, amax] : amaxes_) {
+    if (amax.step == step) observations.push_back({slot, amax.value, amax.format});
+  }
+  return observations;
+}
+
+void Ledger::AddLayer(LayerRecord layer) {
+  absl::MutexLock lock(mutex_);
+  LayerRecord& known = layers_[layer.info.name];
+  // Making a layer again does not bring its sums back.
+  layer.sums_instance = std::move(known.sums_instance);
+  known = std::move(layer);
+}
+
+void Ledger::RemoveLayer(std::string_view name) {
+  absl::MutexLock lock(mutex_);
+  layers_.erase(name);
+}
+
+void Ledger::EditLayer(std::string_view name, absl::FunctionRef<void(LayerRecord&)> edit) {
+  absl::MutexLock lock(mutex_);
+  if (const auto found = layers_.find(name); found != layers_.end()) edit(found->second);
+}
+
+bool Ledger::HasLayer(std::string_view name) const {
+  absl::MutexLock lock(mutex_);
+  return layers_.contains(name);
+}
+
+std::optional<LayerRecord> Ledger::MissingLayer(std::string_view name,
+                                                std::string_view instance) const {
+  absl::MutexLock lock(mutex_);
+  const auto found = layers_.find(name);
+  if (found == layers_.end() || found->second.instance == instance) return std::nullopt;
+  return found->second;
+}
+
+absl::Status Ledger::CheckSums(std::string_view layer, std::string_view instance) const {
+  absl::MutexLock lock(mutex_);
+  const auto found = layers_.find(layer);
+  if (found == layers_.end()) return absl::OkStatus();
+  const std::string& place = found->second.sums_instance;
+  if (place.empty() || place == instance) return absl::OkStatus();
+  return Lost(absl::StrCat("the accumulated gradients of ", LayerLabel(layer)),
+              "call RestartStep(), and repeat the step");
+}
+
+void Ledger::SetSums(std::string_view layer, std::string_view instance) {
+  EditLayer(layer, [&](LayerRecord& record) { record.sums_instance = instance; });
+}
+
+std::vector<LayerRecord> Ledger::LayersWithSums() const {
+  std::vector<LayerRecord> layers;
+  absl::MutexLock lock(mutex_);
+  for (const auto& [name, layer] : layers_) {
+    if (!layer.sums_instance.empty()) layers.push_back(layer);
+  }
+  return layers;
+}
+
+void Ledger::AddHandles(absl::Span<const std::string> names) {
+  absl::MutexLock lock(mutex_);
+  handles_.insert(names.begin(), names.end());
+}
+
+void Ledger::RemoveHandles(absl::Span<const std::string> names) {
+  absl::MutexLock lock(mutex_);
+  for (const std::string& name : names) handles_.erase(name);
+}
+
+std::vector<std::string> Ledger::Handles() const {
+  absl::MutexLock lock(mutex_);
+  return {handles_.begin(), handles_.end()};
+}
+
+}  // namespace fp8d::client::internal

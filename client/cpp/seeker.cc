@@ -1,0 +1,154 @@
+#include "client/cpp/seeker.h"
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/status/status_macros.h"
+#include "absl/strings/str_cat.h"
+
+namespace fp8d::client::internal {
+
+namespace {
+
+// The device that takes a session from `device`: the one of that name, or else another GPU for a
+// GPU's, since products differ in their last bits between the back ends. Null if there is none.
+const DeviceInfo* DeviceLike(const std::string& device, const Connection& server) {
+  const std::vector<DeviceInfo>& devices = server.devices();
+  const auto same = std::ranges::find(devices, device, &DeviceInfo::name);
+  if (same != devices.end()) return &*same;
+  return device == "cpu" || devices.empty() || devices[0].name == "cpu" ? nullptr : &devices[0];
+}
+
+}  // namespace
+
+Seeker::Seeker(Servers& servers, std::shared_ptr<Connection> connection, const v1::Session& session)
+    : servers_(servers), last_(std::move(connection)) {
+  import_.set_session_id(session.id());
+  import_.set_label(session.label());
+  import_.set_lease_seconds(session.lease_seconds());
+  import_.set_device(session.device());
+}
+
+std::shared_ptr<Connection> Seeker::last() const {
+  absl::MutexLock lock(mutex_);
+  return last_;
+}
+
+std::shared_ptr<const v1::SessionState> Seeker::carried() const {
+  absl::MutexLock lock(mutex_);
+  return carried_;
+}
+
+absl::StatusOr<Sighting> Seeker::Seek(uint64_t step, bool opener) {
+  const Survey survey = servers_.Look(import_.session_id());
+  const Sighting* own = survey.Of(*last());
+  drained_ |= own != nullptr && own->draining;
+  const Sighting* holder = survey.Holder(step);
+  // Only the opener moves the session, so it knows that any other copy is stale.
+  if (own != nullptr && own->session.ok() && (opener || !own->draining)) holder = own;
+
+  if (const auto state = carried(); state != nullptr && (holder == nullptr || holder != own)) {
+    ABSL_ASSIGN_OR_RETURN(const Sighting placed, Place(*state, survey),
+                          _.SetPrepend() << "the session waits for a server to take it: ");
+    return Arrive(placed);
+  }
+  if (holder == nullptr) {
+    absl::Status absence = survey.Absence();
+    if (!absl::IsNotFound(absence)) return absence;
+    if (MayTurnUp(survey, opener)) return absl::UnavailableError(absence.message());
+    if (IsSessionExpired(absence)) return absence;
+    return absl::Status(absence.code(), absl::StrCat("the session did not outlast its server; go ",
+                                                     "on from an export: ", absence.message()));
+  }
+  if (holder != own) Arrive(*holder);
+  if (opener && holder->session->paused()) return Move(*holder->connection, survey);
+  if (holder->session->paused() || (holder == own && holder->draining)) {
+    return absl::UnavailableError("the session's server is stopping, and it has not moved yet");
+  }
+  return *holder;
+}
+
+absl::StatusOr<Sighting> Seeker::Move(Connection& from, const Survey& survey) {
+  std::shared_ptr<const v1::SessionState> state = carried();
+  if (state == nullptr && (!from.stores_sessions() || survey.Vacant().ok())) {
+    v1::ExportSessionRequest request;
+    request.set_session_id(import_.session_id());
+    ABSL_ASSIGN_OR_RETURN(auto response, from.Ask(&Stub::ExportSession, request));
+    state = std::make_shared<v1::SessionState>(std::move(*response.mutable_state()));
+    // A stored session comes back with its server, and must not be imported as well by then.
+    if (absl::MutexLock lock(mutex_); !from.stores_sessions()) carried_ = state;
+  }
+  absl::StatusOr<Sighting> placed =
+      state != nullptr ? Place(*state, survey) : survey.Vacant().status();
+  if (placed.ok()) {
+    Arrive(*placed);
+    from.DeleteSession(import_.session_id()).IgnoreError();
+    return placed;
+  }
+  // An import that was cut off is worth the server's wait, and no target is not.
+  if (importing_.empty() || !survey.Vacant().ok()) {
+    from.RenewSession(import_.session_id(), /*movable=*/false).IgnoreError();
+  }
+  return absl::UnavailableError(absl::StrCat(
+      "the session's server is stopping, and no other takes it: ", placed.status().message()));
+}
+
+absl::StatusOr<Sighting> Seeker::Place(const v1::SessionState& state, const Survey& survey) {
+  std::vector<Sighting> targets = survey.servers;
+  std::erase_if(targets, [](const Sighting& server) { return server.draining; });
+  // Going where a copy is leaves none behind for other holders to find.
+  std::ranges::stable_partition(targets,
+                                [](const Sighting& server) { return server.session.ok(); });
+  absl::Status refusal = survey.Vacant().status();
+  for (Sighting& target : targets) {
+    target.session = Import(state, target);
+    if (target.session.ok()) return target;
+    refusal = target.session.status();
+    if (IsOutage(refusal)) break;
+    importing_.clear();
+  }
+  return absl::UnavailableError(refusal.message());
+}
+
+absl::StatusOr<v1::Session> Seeker::Import(const v1::SessionState& state, const Sighting& target) {
+  Connection& to = *target.connection;
+  const DeviceInfo* device = DeviceLike(import_.device(), to);
+  if (device == nullptr) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("the server has no device like ", import_.device()));
+  }
+  if (target.session.ok()) {
+    if (importing_ == to.instance() || target.session->step() > state.step()) return target.session;
+    ABSL_RETURN_IF_ERROR(to.DeleteSession(import_.session_id()));
+  }
+  importing_ = to.instance();
+  v1::ImportSessionRequest request = import_;
+  *request.mutable_state() = state;
+  if (device->name != request.device()) request.clear_device();
+  const auto response = to.Ask(&Stub::ImportSession, request);
+  if (response.ok()) return response->session();
+  if (!absl::IsAlreadyExists(response.status())) return response.status();
+  // Either this call was sent twice, or the stale copy's last calls are ending.
+  absl::StatusOr<v1::Session> session = to.GetSession(import_.session_id());
+  return session.ok() ? session : absl::UnavailableError(response.status().message());
+}
+
+bool Seeker::MayTurnUp(const Survey& survey, bool opener) const {
+  const std::shared_ptr<Connection> server = last();
+  // Another holder cannot see a state that the opener carries.
+  if (!opener && drained_) return true;
+  // A server that restarts may have no address for a while.
+  if (server->stores_sessions()) return servers_.may_roam() && survey.Of(*server) == nullptr;
+  return !opener && !survey.silence.ok();
+}
+
+Sighting Seeker::Arrive(const Sighting& server) {
+  drained_ = server.draining;
+  importing_.clear();
+  absl::MutexLock lock(mutex_);
+  last_ = server.connection;
+  carried_ = nullptr;
+  return server;
+}
+
+}  // namespace fp8d::client::internal

@@ -1,0 +1,52 @@
+#ifndef FP8D_CLIENT_CPP_SEEKER_H_
+#define FP8D_CLIENT_CPP_SEEKER_H_
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <utility>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "client/cpp/servers.h"
+
+namespace fp8d::client::internal {
+
+// Finds one session after a restart or a move. For the session's opener, it also moves it.
+// Thread-safe, but one Seek() runs at a time.
+class Seeker {
+ public:
+  Seeker(Servers& servers, std::shared_ptr<Connection> connection, const v1::Session& session);
+
+  // The server that had the session last.
+  std::shared_ptr<Connection> last() const;
+  // The session's state, while only this object has it; otherwise null.
+  std::shared_ptr<const v1::SessionState> carried() const;
+
+  // One try at a server that runs the session's calls, at `step` or later. An outage means that
+  // there may be one later.
+  absl::StatusOr<Sighting> Seek(uint64_t step, bool opener);
+
+ private:
+  absl::StatusOr<Sighting> Move(Connection& from, const Survey& survey);
+  absl::StatusOr<Sighting> Place(const v1::SessionState& state, const Survey& survey);
+  absl::StatusOr<v1::Session> Import(const v1::SessionState& state, const Sighting& target);
+  bool MayTurnUp(const Survey& survey, bool opener) const;
+  Sighting Arrive(const Sighting& server);
+
+  Servers& servers_;
+  // All but the state.
+  v1::ImportSessionRequest import_;
+  // Whether the last server was seen to drain.
+  bool drained_ = false;
+  // The instance that an import was last sent to. A copy there is that import's, and not stale.
+  std::string importing_;
+  mutable absl::Mutex mutex_;
+  std::shared_ptr<Connection> last_ ABSL_GUARDED_BY(mutex_);
+  std::shared_ptr<const v1::SessionState> carried_ ABSL_GUARDED_BY(mutex_);
+};
+
+}  // namespace fp8d::client::internal
+
+#endif  // FP8D_CLIENT_CPP_SEEKER_H_

@@ -1,0 +1,94 @@
+#ifndef FP8D_CLIENT_CPP_SERVERS_H_
+#define FP8D_CLIENT_CPP_SERVERS_H_
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "absl/base/thread_annotations.h"
+#include "absl/functional/function_ref.h"
+#include "absl/status/statusor.h"
+#include "absl/synchronization/mutex.h"
+#include "client/cpp/connection.h"
+#include "client/cpp/ticker.h"
+
+namespace fp8d::client::internal {
+
+// One server's answer.
+struct Sighting {
+  std::shared_ptr<Connection> connection;
+  bool draining = false;
+  // Its sessions for each device.
+  double load = 0;
+  // The session that was asked for.
+  absl::StatusOr<v1::Session> session = absl::UnknownError("");
+};
+
+struct Survey {
+  // Null unless that run of that server answered.
+  const Sighting* Of(const Connection& connection) const;
+  // The server that has the newest copy of the session, at `step` or later. A paused copy may have
+  // been moved, so it comes last. Null if there is none.
+  const Sighting* Holder(uint64_t step) const;
+  // The least loaded server that is not draining.
+  absl::StatusOr<std::shared_ptr<Connection>> Vacant() const;
+  // Why no server has the session.
+  absl::Status Absence() const;
+
+  // Least loaded first. A server with several addresses is here once, under the first.
+  std::vector<Sighting> servers;
+  // Why the other addresses gave no answer; OK if all did.
+  absl::Status silence;
+};
+
+// All that a client may connect to. Thread-safe.
+class Servers {
+ public:
+  // With `channel`, `addresses` is one empty string.
+  Servers(std::vector<std::string> addresses, ClientOptions options,
+          std::shared_ptr<grpc::ChannelCredentials> credentials,
+          std::shared_ptr<grpc::Channel> channel = nullptr);
+
+  const ClientOptions& options() const { return options_; }
+  // Whether a server can turn up at another address than the one in use.
+  bool may_roam() const { return may_roam_; }
+  // Whether the last survey had several addresses to ask.
+  bool several() const { return several_; }
+  // For the leases of sessions, which may outlive a connection.
+  Ticker& renewer() { return renewer_; }
+
+  // Resolves the names, and asks all servers at once. After an answer that is of use, the others
+  // get a fifth of connect_timeout.
+  Survey Look(const std::optional<std::string>& session_id = std::nullopt);
+
+  // The first connection. It fails at once if no server is there, unless told to wait for one.
+  absl::StatusOr<std::shared_ptr<Connection>> Connect();
+
+  // Does `work` again after each outage, for up to `reconnect`. It must be safe to repeat.
+  absl::Status Persist(absl::FunctionRef<absl::Status()> work) const;
+
+ private:
+  absl::StatusOr<Sighting> Greet(const Address& address);
+  absl::StatusOr<Sighting> Probe(const Address& address,
+                                 const std::optional<std::string>& session_id);
+  std::vector<absl::StatusOr<Sighting>> ProbeAll(const std::vector<Address>& addresses,
+                                                 const std::optional<std::string>& session_id);
+
+  const std::vector<std::string> addresses_;
+  const ClientOptions options_;
+  const std::shared_ptr<grpc::ChannelCredentials> credentials_;
+  const std::shared_ptr<grpc::Channel> channel_;
+  const bool may_roam_;
+  std::atomic<bool> several_ = false;
+  absl::Mutex mutex_;
+  // The latest for each target.
+  std::map<std::string, std::shared_ptr<Connection>> connections_ ABSL_GUARDED_BY(mutex_);
+  Ticker renewer_;
+};
+
+}  // namespace fp8d::client::internal
+
+#endif  // FP8D_CLIENT_CPP_SERVERS_H_

@@ -1,0 +1,123 @@
+#include "client/cpp/session_state.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "absl/status/status_macros.h"
+#include "client/cpp/casts.h"
+#include "client/cpp/wire.h"
+
+namespace fp8d::client::internal {
+namespace {
+
+constexpr absl::Duration kDrainPollPeriod = absl::Seconds(1);
+
+// Steps never go back, even when the answers to two threads arrive out of order.
+void Raise(std::atomic<uint64_t>& counter, uint64_t step) {
+  uint64_t known = counter;
+  while (known < step && !counter.compare_exchange_weak(known, step)) {
+  }
+}
+
+}  // namespace
+
+SessionState::SessionState(const std::shared_ptr<Servers>& servers,
+                           const std::shared_ptr<Connection>& connection,
+                           const v1::Session& session, bool opener, bool keep_alive)
+    : Home(servers, std::make_shared<Origin>(connection, FromProto(session))),
+      id_(session.id()),
+      step_(session.step()),
+      seen_step_(session.step()),
+      opener_(opener),
+      owned_(opener),
+      movable_(opener && keep_alive && servers->several()),
+      seeker_(*servers, connection, session) {
+  if (!keep_alive) return;
+  OfferToMove(*connection);
+  const absl::Duration period = RenewalPeriod(absl::Seconds(session.lease_seconds()));
+  renewal_ = servers->renewer().Add(movable_ ? std::min(period, kDrainPollPeriod) : period,
+                                    [this] { return Tend(); });
+}
+
+void SessionState::AdvanceStep(uint64_t step) {
+  Raise(seen_step_, step);
+  Raise(step_, step);
+}
+
+bool SessionState::IsOn(const Connection& connection) const {
+  return origin()->connection()->IsSameRun(connection);
+}
+
+void SessionState::OfferToMove(Connection& connection) {
+  // Tend() says it again.
+  if (movable_) connection.RenewSession(id_, /*movable=*/true).IgnoreError();
+}
+
+bool SessionState::HasLeft(const Connection& connection, bool silent) {
+  if (!servers()->may_roam() || ended_ || (opener_ && !silent)) return false;
+  const Survey survey = servers()->Look(id_);
+  const Sighting* own = survey.Of(connection);
+  return (own == nullptr || !own->session.ok()) && survey.Holder(seen_step_) != nullptr;
+}
+
+absl::StatusOr<std::shared_ptr<Origin>> SessionState::Recover(const std::shared_ptr<Origin>& old) {
+  if (ended_) return absl::NotFoundError("the session has been closed");
+  ABSL_ASSIGN_OR_RETURN(const Sighting server, seeker_.Seek(seen_step_, opener_));
+  if (server.connection->IsSameRun(*old->connection())) return old;
+  old->workspace()->Abandon();
+  OfferToMove(*server.connection);
+  auto next = std::make_shared<Origin>(server.connection, FromProto(*server.session));
+  const uint64_t open_step = server.session->step();
+  Raise(seen_step_, open_step);
+  const ScopedDeadline deadline(servers()->options().connect_timeout);
+  absl::Status status = Observe(*next, open_step, ledger_.AmaxesOf(open_step)).status();
+  // Another holder may have committed the step meanwhile.
+  if (!status.ok() && !absl::IsAborted(status)) return status;
+  return next;
+}
+
+bool SessionState::Tend() {
+  const ScopedBounds bounds({.stop = closing_.get_token()});
+  if (!shut()) {
+    const std::shared_ptr<Origin> here = origin();
+    const absl::StatusOr<v1::Session> session =
+        here->connection()->RenewSession(id_, movable_ ? std::optional(true) : std::nullopt);
+    const absl::Status& status = session.status();
+    if (session.ok()) {
+      Raise(seen_step_, session->step());
+      if (!session->paused()) return true;
+    } else if (!IsDisplaced(status) && !HasLeft(*here->connection(), IsOutage(status))) {
+      // Another thread may just have moved it.
+      return !absl::IsNotFound(status) || shut() || origin() != here;
+    }
+    Shut(*here);
+  }
+  return !absl::IsNotFound(Reopen());
+}
+
+absl::StatusOr<std::string> SessionState::Export() {
+  if (const auto state = seeker_.carried()) return state->SerializeAsString();
+  v1::ExportSessionRequest request;
+  request.set_session_id(id_);
+  ABSL_ASSIGN_OR_RETURN(const auto response, Run([&](Origin& origin) {
+                          return origin.connection()->Call(&Stub::ExportSession, request);
+                        }));
+  return response.state().SerializeAsString();
+}
+
+absl::Status SessionState::Close() {
+  closing_.request_stop();
+  servers()->renewer().Remove(renewal_.exchange(0));
+  opener_ = false;
+  const bool awaited = movable_.exchange(false);
+  if (owned_.exchange(false)) {
+    ended_ = true;
+    origin()->workspace()->Abandon();
+    return seeker_.last()->DeleteSession(id_);
+  }
+  const ScopedBounds unbounded({});
+  if (awaited) seeker_.last()->RenewSession(id_, /*movable=*/false).IgnoreError();
+  return absl::OkStatus();
+}
+
+}  // namespace fp8d::client::internal

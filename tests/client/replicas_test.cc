@@ -1,0 +1,253 @@
+// Several servers, and servers that drain.
+
+#include <array>
+
+#include "tests/client/cutter.h"
+#include "tests/client/replica.h"
+
+namespace fp8d::client {
+namespace {
+
+using enum absl::StatusCode;
+
+// With time for the slowest server to answer on a loaded machine.
+Client ConnectToAll(const std::string& first, const std::string& second) {
+  return Must(Client::Connect(first + "," + second, {.connect_timeout = absl::Minutes(2)}));
+}
+
+// The session is on `first`, and `second` is idle.
+struct Pair {
+  explicit Pair(Storage storage, const SessionOptions& options = {})
+      : first(storage), second(storage) {
+    second.Stop();
+    session.emplace(Must(Connect().CreateSession({}, options)));
+    second.Start();
+  }
+
+  Client Connect() const { return ConnectToAll(first.address(), second.address()); }
+
+  Replica first;
+  Replica second;
+  std::optional<Session> session;
+};
+
+std::vector<float> HistoryOn(const Replica& server, const Session& session) {
+  return Must(Must(Client::Connect(server.address())).GetSession(session.id())).slots.at(0).history;
+}
+
+TEST(ReplicasTest, TakesListsAndNames) {
+  const auto server =
+      Must(Server::Start({.listen = {"unix:" + NewSocketPath(), "localhost:0"}, .device = "cpu"}));
+  const std::string& named = server->addresses().back();
+  const std::string nobody = "unix:" + NewSocketPath();
+  const Client client = ConnectToAll(nobody, " " + named + "," + server->addresses().front());
+  const Session session = Must(client.CreateSession());
+  // One server, under the first of its addresses.
+  EXPECT_EQ(Must(client.ListSessions()).size(), 1);
+  EXPECT_EQ(Must(session.GetTransport()).transport, Transport::kNetwork);
+  EXPECT_TRUE(Fails(client.AttachSession("none"), kNotFound, nobody));
+  EXPECT_TRUE(Fails(Client::Connect(nobody + "," + nobody + "2"), kUnavailable, nobody + "2"));
+  EXPECT_TRUE(Fails(Client::Connect(named + ","), kInvalidArgument, "empty"));
+  EXPECT_TRUE(Fails(Client::Connect(named, {.reconnect = -absl::Seconds(1)}), kInvalidArgument,
+                    "reconnect"));
+}
+
+TEST(ReplicasTest, OpensSessionsOnTheLeastLoadedServerThatIsNotDraining) {
+  Replica first(Storage::kNone);
+  const Replica second(Storage::kNone);
+  std::vector<Session> sessions;
+  const auto open = [&](const Client& client, int count) {
+    while (count-- > 0) sessions.push_back(Must(client.CreateSession()));
+  };
+  open(Must(Client::Connect(second.address())), 3);
+  const Client client = ConnectToAll(first.address(), second.address());
+  open(client, 3);
+  EXPECT_EQ(first.Sessions().size(), 3);
+  EXPECT_EQ(Must(client.ListSessions()).size(), 6);
+  for (const Session& session : sessions) Must(Must(client.AttachSession(session.id())).Refresh());
+  sessions.erase(sessions.begin() + 3, sessions.end());
+  first.Drain();
+  open(client, 1);
+  EXPECT_EQ(second.Sessions().size(), 4);
+}
+
+TEST(ReplicasTest, TakesCallsWithoutASessionToAnyServer) {
+  Replica first(Storage::kNone);
+  Replica second(Storage::kNone);
+  second.Stop();
+  const Client client = ConnectToAll(first.address(), second.address());
+  const std::vector<float> values = Normal(100000);
+  const TensorView input = TensorView::Of(values, {100000});
+  const QuantizedTensor expected = Must(client.Quantize(input));
+  second.Start();
+  first.Drain();
+  ExpectSame(Must(client.Quantize(input)), expected);
+  EXPECT_TRUE(first.Sessions().empty());
+  first.Restart();
+  second.Stop();
+  ExpectSame(Must(client.Quantize(input)), expected);
+}
+
+TEST(ReplicasTest, TrainsThroughARollingRestartAsWithoutIt) {
+  std::array<Replica, 3> servers = {Replica(Storage::kNone), Replica(Storage::kStore),
+                                    Replica(Storage::kNone)};
+  Replica* draining = nullptr;
+  int calls = 0;
+  int moves = 0;
+  // Seven calls apart, the drains meet every kind of call in a step.
+  const auto roll = [&] {
+    if (draining != nullptr && draining->Sessions().empty()) {
+      std::exchange(draining, nullptr)->Restart();
+      ++moves;
+    }
+    if (calls++ % 7 != 0 || draining != nullptr) return;
+    for (Replica& server : servers) {
+      if (!server.Sessions().empty()) draining = &server;
+    }
+    draining->Drain();
+  };
+  Training training(
+      ConnectToAll(servers[0].address(), servers[1].address() + "," + servers[2].address()), roll);
+  EXPECT_TRUE(training.Run(7) == Training::Unbroken(7));
+  EXPECT_EQ(training.losses, 0);
+  EXPECT_GE(moves, 4);
+}
+
+TEST(ReplicasTest, MovesAnIdleSessionAndOtherHoldersFollow) {
+  Pair pair(Storage::kNone, {.label = "run", .lease = absl::Minutes(7)});
+  Session early = Must(pair.Connect().AttachSession(pair.session->id()));
+  Session late = Must(pair.Connect().AttachSession(pair.session->id()));
+  Must(early.Observe({{"x", 7}}));
+  pair.first.Drain();
+  ASSERT_TRUE(Eventually([&] { return pair.first.Sessions().empty(); }));
+  const SessionInfo moved = pair.second.Sessions().at(0);
+  EXPECT_EQ(moved.id, pair.session->id());
+  EXPECT_EQ(moved.label, "run");
+  EXPECT_EQ(moved.lease, absl::Minutes(7));
+  Must(early.Observe({{"x", 1}}));
+  pair.first.Stop();
+  Must(late.Step());
+  EXPECT_THAT(HistoryOn(pair.second, late), testing::ElementsAre(7));
+  Must(pair.session->Close());
+  EXPECT_TRUE(pair.second.Sessions().empty());
+}
+
+TEST(ReplicasTest, LeavesTheMoveToTheOpener) {
+  Pair pair(Storage::kNone, {.keep_alive = false});
+  Session guest = Must(pair.Connect().AttachSession(pair.session->id()));
+  pair.first.Drain();
+  auto waiting = guest.Async([&] { return guest.Observe({{"x", 7}}); });
+  EXPECT_FALSE(waiting.Wait(absl::Milliseconds(100)));
+  EXPECT_TRUE(pair.second.Sessions().empty());
+  Must(pair.session->Observe({{"x", 1}}));
+  Must(waiting.Get());
+  Must(pair.session->Step());
+  EXPECT_THAT(HistoryOn(pair.second, guest), testing::ElementsAre(7));
+}
+
+TEST(ReplicasTest, LetsTheServerGoIfThereIsNoTarget) {
+  for (const Storage storage : {Storage::kNone, Storage::kStore}) {
+    Pair pair(storage);
+    pair.second.Stop();
+    Must(pair.session->Observe({{"x", 7}}));
+    const std::string state = Must(pair.session->Export());
+    pair.first.Drain();
+    ASSERT_TRUE(Eventually([&] { return pair.first.drained(); }));
+    pair.first.Stop();
+    if (storage == Storage::kNone) {
+      EXPECT_EQ(Must(pair.session->Export()), state);
+    }
+    pair.first.Start();
+    Must(pair.session->Step());
+    EXPECT_THAT(HistoryOn(pair.first, *pair.session), testing::ElementsAre(7));
+  }
+}
+
+TEST(ReplicasTest, DoesNotHoldADrainUpForASessionThatWasReleased) {
+  Pair pair(Storage::kNone);
+  pair.session->Release();
+  pair.session.reset();
+  pair.first.Drain();
+  EXPECT_TRUE(Eventually([&] { return pair.first.drained(); }));
+  EXPECT_EQ(pair.first.Sessions().size(), 1);
+}
+
+TEST(ReplicasTest, CarriesASessionAcrossTheRestartOfItsOnlyServer) {
+  Replica server(Storage::kNone);
+  const Client client =
+      Must(Client::Connect(server.address(), {.reconnect = absl::ZeroDuration()}));
+  Session session = Must(client.CreateSession());
+  Must(session.Observe({{"x", 7}}));
+  server.Drain();
+  EXPECT_TRUE(Fails(session.Step(), kUnavailable, "stopping"));
+  server.Restart();
+  Must(session.Step());
+  EXPECT_THAT(HistoryOn(server, session), testing::ElementsAre(7));
+}
+
+TEST(ReplicasTest, NamesThePassThatAnOverdueDrainLost) {
+  Pair pair(Storage::kNone);
+  const float one = 1;
+  const TensorView matrix = TensorView::Of({&one, 1}, {1, 1});
+  const Linear fc = Must(pair.session->CreateLinear("fc", matrix));
+  Handle handle = Must(fc.Forward(matrix, {.keep = true})).handle;
+  pair.first.Drain(absl::ZeroDuration());
+  EXPECT_TRUE(Fails(fc.Backward(handle, matrix), kDataLoss, "RestartStep"));
+  EXPECT_EQ(pair.second.Sessions().size(), 1);
+}
+
+TEST(ReplicasTest, FindsAStoredSessionAtAnotherAddress) {
+  Pair pair(Storage::kStore);
+  Must(pair.session->Observe({{"x", 7}}));
+  pair.second.Stop();
+  pair.first.RestartAt(pair.second.address());
+  Must(pair.session->Step());
+  EXPECT_THAT(HistoryOn(pair.first, *pair.session), testing::ElementsAre(7));
+}
+
+TEST(ReplicasTest, IgnoresAStaleCopyAndReplacesItInAMove) {
+  Pair pair(Storage::kStore);
+  Session& session = *pair.session;
+  pair.first.Stop();
+  pair.second.Stop();
+  std::filesystem::remove_all(pair.second.store());
+  std::filesystem::copy(pair.first.store(), pair.second.store());
+  pair.first.Start();
+  Must(session.Observe({{"x", 7}}));
+  Must(session.Step());
+  pair.first.Stop();
+  pair.second.Start();
+  auto waiting = session.Async([&] { return session.Observe({{"x", 3}}); });
+  EXPECT_FALSE(waiting.Wait(absl::Milliseconds(200)));
+  pair.first.Start();
+  Must(waiting.Get());
+  EXPECT_EQ(pair.second.Sessions().at(0).step, 0);
+
+  pair.first.Drain();
+  Must(session.Step());
+  EXPECT_THAT(HistoryOn(pair.second, session), testing::ElementsAre(7, 3));
+}
+
+TEST(ReplicasTest, MovesOnceWhereverAConnectionIsCut) {
+  Replica first(Storage::kNone);
+  Replica second(Storage::kNone);
+  // The survey, the export or the import, and the deletion or the next call.
+  for (int frames = 0; frames < 50; frames += 2) {
+    SCOPED_TRACE(frames);
+    std::array<Cutter, 2> cutters = {Cutter(first.address()), Cutter(second.address())};
+    second.Stop();
+    Session session =
+        Must(ConnectToAll(cutters[0].address(), cutters[1].address()).CreateSession());
+    second.Start();
+    Must(session.Observe({{"x", 7}}));
+    first.Drain();
+    cutters[frames / 2 % 2].CutAfter(frames / 2 + 1);
+    Must(session.Step());
+    EXPECT_THAT(HistoryOn(second, session), testing::ElementsAre(7));
+    EXPECT_TRUE(first.Sessions().empty());
+    first.Restart();
+  }
+}
+
+}  // namespace
+}  // namespace fp8d::client
