@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "kernels/jobs.h"
+#include "kernels/work.h"
 
 namespace fp8d {
 
@@ -55,6 +56,7 @@ struct KernelTime {
   Kernel kernel;
   double start;
   double seconds;
+  Work work;
 };
 
 // What a stream did between two calls of Finish(), by the device's clock.

@@ -26,17 +26,20 @@ class CpuStream final : public Stream {
 
   void Cast(std::span<const CastJob> jobs) override {
     for (const CastJob& job : jobs) {
-      cpu::Cast(context_, job,
-                [this](Kernel kernel, absl::FunctionRef<void()> pass) { Timed(kernel, pass); });
+      cpu::Cast(context_, job, [this](Kernel kernel, Work work, absl::FunctionRef<void()> pass) {
+        Timed(kernel, work, pass);
+      });
     }
   }
 
   void Convert(std::span<const ConvertJob> jobs) override {
-    for (const ConvertJob& job : jobs) Timed(KernelOf(job), [&] { cpu::Convert(context_, job); });
+    for (const ConvertJob& job : jobs) {
+      Timed(KernelOf(job), WorkOf(job), [&] { cpu::Convert(context_, job); });
+    }
   }
 
   void Matmul(const MatmulJob& job) override {
-    Timed(Kernel::kMatmul, [&] { multiplier_.Run(job); });
+    Timed(Kernel::kMatmul, WorkOf(job), [&] { multiplier_.Run(job); });
   }
 
   void Mark() override { timeline_.marks.push_back(Now()); }
@@ -53,10 +56,10 @@ class CpuStream final : public Stream {
     return std::chrono::duration<double>(now - *origin_).count();
   }
 
-  void Timed(Kernel kernel, absl::FunctionRef<void()> pass) {
+  void Timed(Kernel kernel, Work work, absl::FunctionRef<void()> pass) {
     const double start = Now();
     pass();
-    timeline_.kernels.push_back({kernel, start, Now() - start});
+    timeline_.kernels.push_back({kernel, start, Now() - start, work});
   }
 
   const Context context_;

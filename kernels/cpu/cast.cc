@@ -53,14 +53,15 @@ class Caster {
 
   void Run(PassTimer timed) {
     const Cell whole{0, job_.source.rows, 0, job_.source.cols};
+    const uint64_t read = ReadBytes(job_.source);
     if (group_.spans_rows()) {
       if (target_.is_dynamic() || !group_.is_tensor()) {
-        timed(Kernel::kAmax, [&] { ForEachCell([&](Cell cell) { Measure(cell); }); });
+        timed(Kernel::kAmax, {read}, [&] { ForEachCell([&](Cell cell) { Measure(cell); }); });
       }
       SetScales(whole);
     }
     if (!target_.has_payload()) return;
-    timed(KernelOf(job_), [&] {
+    timed(KernelOf(job_), {read + PayloadBytes(job_.source, target_)}, [&] {
       ForEachCell([&](Cell cell) {
         if (!group_.spans_rows()) {
           Measure(cell);
@@ -70,7 +71,7 @@ class Caster {
       });
     });
     if (job_.error != nullptr && !is_twin()) {
-      timed(Kernel::kStatistics, [&] { ForEachCell([&](Cell cell) { SumError(cell); }); });
+      timed(Kernel::kStatistics, {read}, [&] { ForEachCell([&](Cell cell) { SumError(cell); }); });
     }
   }
 
@@ -220,15 +221,18 @@ size_t CastScratchBytes(int64_t rows, int64_t cols, Group group) {
 void Cast(const Context& context, CastJob job, PassTimer timed) {
   if (IsFlat(job)) job.source.cols *= std::exchange(job.source.rows, 1);
   const SourceReader reader(context, job.source);
-  if (job.source.has_moments()) timed(Kernel::kNormMoments, [&] { reader.FindMoments(); });
+  const uint64_t read = ReadBytes(job.source);
+  if (job.source.has_moments()) {
+    timed(Kernel::kNormMoments, {read + SumBytes(job.source)}, [&] { reader.FindMoments(); });
+  }
   if (job.target) Caster(context, job, job.target).Run(timed);
   if (job.twin) Caster(context, job, job.twin).Run(timed);
   if (job.wide) {
     timed(job.source.producer == Producer::kNone ? Kernel::kConvert : KernelOf(job),
-          [&] { reader.WriteTo(job.wide, job.wide_dtype); });
+          {read + WideBytes(job)}, [&] { reader.WriteTo(job.wide, job.wide_dtype); });
   }
   if (job.sums || job.source.weight_gradient || job.source.bias_gradient) {
-    timed(Kernel::kColumnSums, [&] { reader.SumColumns(job.sums); });
+    timed(Kernel::kColumnSums, {read}, [&] { reader.SumColumns(job.sums); });
   }
 }
 

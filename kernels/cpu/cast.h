@@ -10,8 +10,8 @@
 
 namespace fp8d::cpu {
 
-// Runs its second argument and times it as one kernel.
-using PassTimer = absl::FunctionRef<void(Kernel, absl::FunctionRef<void()>)>;
+// Runs its last argument and times it as one kernel.
+using PassTimer = absl::FunctionRef<void(Kernel, Work, absl::FunctionRef<void()>)>;
 
 size_t CastScratchBytes(int64_t rows, int64_t cols, Group group);
 void Cast(const Context& context, CastJob job, PassTimer timed);

@@ -18,9 +18,17 @@ constexpr uint32_t kLagSlack = 256;
 // Up to this size, a lone tensor's time is one thread's time, so each thread takes a single vector.
 constexpr int64_t kSmallElements = 1 << 20;
 
+// The last step of the column sums reads only what each band has left.
+uint64_t BandBytes(const CastJob& job) {
+  const Source& source = job.source;
+  const int sums =
+      (job.sums ? 1 : 0) + (source.weight_gradient ? 1 : 0) + (source.bias_gradient ? 1 : 0);
+  return sums * CeilDiv(source.rows, ColumnSums::kBandRows) * source.cols * sizeof(float);
+}
+
 template <typename Task>
 void Add(std::vector<Launch<Task>>& launches, const Task& task, Functions functions, Kernel label,
-         int threads = kBlockThreads, Sharing sharing = Sharing::kFixedBlock) {
+         uint64_t bytes, int threads = kBlockThreads, Sharing sharing = Sharing::kFixedBlock) {
   auto same = std::ranges::find_if(launches, [&](const Launch<Task>& launch) {
     return launch.functions.batch == functions.batch && launch.label == label &&
            launch.sharing == sharing && sharing != Sharing::kAlone;
@@ -28,6 +36,7 @@ void Add(std::vector<Launch<Task>>& launches, const Task& task, Functions functi
   if (same == launches.end()) same = launches.insert(same, {functions, label, threads, sharing});
   same->threads = std::max(same->threads, threads);
   same->tasks.push_back(task);
+  same->work.bytes += bytes;
 }
 
 // Whether each row starts on a vector's boundary. A null matrix does.
@@ -67,7 +76,8 @@ class CastPlanner {
   void Plan(const CastJob& job) {
     IsFlat(job) ? PlanFlat(job) : PlanMatrix(job);
     if (job.error != nullptr) {
-      Add(after_, TaskOf(job), StatisticsKernel(VariantOf(job)), Kernel::kStatistics);
+      Add(after_, TaskOf(job), StatisticsKernel(VariantOf(job)), Kernel::kStatistics,
+          ReadBytes(job.source));
     }
   }
 
@@ -107,12 +117,13 @@ class CastPlanner {
     }
     if (source.has_moments() && (!along_rows || job.error != nullptr)) {
       task.blocks = static_cast<uint32_t>(CeilDiv(source.rows, kBlockThreads / kWarp));
-      Add(before_, task, MomentsKernel(VariantOf(job)), Kernel::kNormMoments, kBlockThreads,
-          backward ? Sharing::kAlone : Sharing::kFixedBlock);
+      Add(before_, task, MomentsKernel(VariantOf(job)), Kernel::kNormMoments, ReadBytes(source),
+          kBlockThreads, backward ? Sharing::kAlone : Sharing::kFixedBlock);
     }
     if (sums) {
       task.blocks = static_cast<uint32_t>(CeilDiv(source.cols, kWarp));
-      Add(after_, task, ColumnSumsKernel(), Kernel::kColumnSums, kWarp, Sharing::kAlone);
+      Add(after_, task, ColumnSumsKernel(), Kernel::kColumnSums, BandBytes(job), kWarp,
+          Sharing::kAlone);
     }
   }
 
@@ -122,12 +133,13 @@ class CastPlanner {
     const bool two_passes = target.layout.group.is_tensor() && NeedsMeasuring(target);
     if (two_passes) {
       task.measure = true;
-      Add(before_, task, measure, Kernel::kAmax, threads, sharing);
+      Add(before_, task, measure, Kernel::kAmax, ReadBytes(task.job.source), threads, sharing);
       if (!target.has_payload()) return;
     }
     task.measure = false;
     task.second_pass = two_passes;
-    Add(casts_, task, cast, KernelOf(task.job), threads, target ? sharing : Sharing::kAlone);
+    Add(casts_, task, cast, KernelOf(task.job), WorkOf(task.job).bytes, threads,
+        target ? sharing : Sharing::kAlone);
   }
 
   void PlanFlat(const CastJob& job) {
@@ -141,11 +153,11 @@ class CastPlanner {
         source.dtype, Producer::kNone,
         IsAligned(task.input, 0, SizeOf(source.dtype)) && IsAligned(task.data, 0, 1)};
     if (target.is_dynamic()) {
-      Add(flat_before_, task, FlatKernel(variant, true), Kernel::kAmax);
+      Add(flat_before_, task, FlatKernel(variant, true), Kernel::kAmax, ReadBytes(source));
       if (task.data == nullptr) return;
       task.second_pass = true;
     }
-    Add(flat_casts_, task, FlatKernel(variant, false), Kernel::kCast);
+    Add(flat_casts_, task, FlatKernel(variant, false), Kernel::kCast, WorkOf(job).bytes);
   }
 
   bool MayBeDense(const CastJob& job) const {
@@ -234,7 +246,7 @@ class CastPlanner {
     }
     const Variant variant = VariantOf(job);
     Add(casts_, task, training ? TrainingTilesKernel(variant) : TilesKernel(variant), KernelOf(job),
-        kBlockThreads, training ? Sharing::kAlone : Sharing::kFixedBlock);
+        WorkOf(job).bytes, kBlockThreads, training ? Sharing::kAlone : Sharing::kFixedBlock);
   }
 
   const size_t job_count_;
@@ -283,7 +295,7 @@ std::vector<Launch<ConvertTask>> PlanLaunches(std::span<const ConvertJob> jobs) 
       task.blocks = static_cast<uint32_t>(job.cols / block_elements);
       kernel = SmallDequantizeKernel(input.dtype, job.output_dtype);
     }
-    Add(launches, task, kernel, KernelOf(job));
+    Add(launches, task, kernel, KernelOf(job), WorkOf(job).bytes);
   }
   return launches;
 }

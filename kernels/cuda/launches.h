@@ -27,6 +27,7 @@ struct Launch {
   int threads;
   Sharing sharing;
   std::vector<Task> tasks;
+  Work work;
 };
 
 struct CastLaunches {

@@ -8,6 +8,7 @@
 #include <limits>
 #include <optional>
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -98,7 +99,7 @@ class CudaStream final : public Stream {
   void Matmul(const MatmulJob& job) override {
     Do([&]() -> absl::Status {
       ABSL_ASSIGN_OR_RETURN(Multiplier::Product product, multiplier_->Prepare(job));
-      return Timed(Kernel::kMatmul, [&] { return product(stream_); });
+      return Timed(Kernel::kMatmul, WorkOf(job), [&] { return product(stream_); });
     });
   }
 
@@ -125,8 +126,8 @@ class CudaStream final : public Stream {
     }
     Timeline timeline;
     for (const size_t event : marks) timeline.marks.push_back(times[event]);
-    for (const auto& [kernel, event] : launches) {
-      timeline.kernels.push_back({kernel, times[event], times[event + 1] - times[event]});
+    for (const auto& [kernel, work, event] : launches) {
+      timeline.kernels.push_back({kernel, times[event], times[event + 1] - times[event], work});
     }
     return timeline;
   }
@@ -154,11 +155,11 @@ class CudaStream final : public Stream {
   }
 
   template <typename Step>
-  absl::Status Timed(Kernel kernel, Step launch) {
+  absl::Status Timed(Kernel kernel, Work work, Step launch) {
     const nvtx3::scoped_range range(std::string(Name(kernel)));
     if (owned_ == nullptr) return launch();
     ABSL_RETURN_IF_ERROR(Record());
-    launches_.emplace_back(kernel, events_used_ - 1);
+    launches_.emplace_back(kernel, work, events_used_ - 1);
     recorded_at_.reset();
     ABSL_RETURN_IF_ERROR(launch());
     return Record();
@@ -193,7 +194,7 @@ class CudaStream final : public Stream {
       return absl::ResourceExhaustedError("the batch is too large for one launch; split it");
     }
     void* arguments[] = {&batch};
-    return Timed(launch.label, [&] {
+    return Timed(launch.label, launch.work, [&] {
       return Check(
           cudaLaunchKernel(tasks.size() == 1 ? launch.functions.lone : launch.functions.batch,
                            static_cast<uint32_t>(blocks), launch.threads, arguments, 0, stream_),
@@ -213,7 +214,7 @@ class CudaStream final : public Stream {
   std::optional<std::chrono::steady_clock::time_point> recorded_at_;
   // Indices into `events_`. A launch's second event follows its first.
   std::vector<size_t> marks_;
-  std::vector<std::pair<Kernel, size_t>> launches_;
+  std::vector<std::tuple<Kernel, Work, size_t>> launches_;
 };
 
 }  // namespace

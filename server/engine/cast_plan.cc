@@ -87,7 +87,8 @@ void CastPlan::AddTo(std::vector<CastJob>& jobs) const {
 Tally CastPlan::Finish(Planner& planner) const {
   if (!target_.tally) return {};
   const auto& tally = planner.workspace().Read<Tally>(target_.tally);
-  planner.Count({tally.nonfinite, tally.clipped});
+  planner.Count(
+      {tally.nonfinite, tally.clipped, static_cast<uint64_t>(source_.rows * source_.cols)});
   if (!target_.slot.empty()) planner.Record(target_.slot, tally.amax);
   return tally;
 }

@@ -34,6 +34,7 @@ Engine::Engine(std::vector<std::unique_ptr<Device>> devices, const Limits& limit
       sessions_(limits_, Names(devices)),
       devices_(std::move(devices)),
       housekeeper_([this] { Housekeep(); }) {
+  metrics_.SetLimits(limits_.max_sessions, limits_.max_queued_bytes);
   for (size_t i = 0; i < devices_.size(); ++i) {
     schedulers_.push_back(std::make_unique<Scheduler>(
         devices_[i]->large_lane_count(), limits_.max_queued_bytes,
@@ -118,12 +119,15 @@ void Engine::Account(std::span<Task* const> tasks, size_t device, absl::Duration
     if (!std::exchange(kernels_counted, true)) metrics_.CountKernels(device, outcome->kernels);
     if (!task->call.chunk) metrics_.CountStages(outcome->stages);
     metrics_.CountBytes({outcome->bytes_in, outcome->bytes_out}, outcome->shared_bytes);
-    metrics_.CountElements(outcome->counts.nonfinite, outcome->counts.clipped);
+    metrics_.CountElements(outcome->counts.elements, outcome->counts.nonfinite,
+                           outcome->counts.clipped);
   }
 }
 
 Gauges Engine::gauges() const {
   Gauges gauges{.sessions = sessions_.size()};
+  gauges.draining = sessions_.drain().started();
+  gauges.failed_writes = sessions_.failed_writes();
   for (size_t i = 0; i < devices_.size(); ++i) {
     gauges.devices.emplace_back(devices_[i]->status()).queued_bytes =
         schedulers_[i]->queued_bytes();

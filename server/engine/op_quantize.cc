@@ -269,7 +269,8 @@ absl::StatusOr<PlannedOperation> Plan(const op::ComputeScales& op, Planner& plan
     op::ComputeScales::Result result;
     for (const Measured& tensor : *tensors) {
       const auto& tally = planner.workspace().Read<Tally>(tensor.tally);
-      planner.Count({.nonfinite = tally.nonfinite});
+      planner.Count(
+          {.nonfinite = tally.nonfinite, .elements = static_cast<uint64_t>(tensor.input.size())});
       result.scales.push_back(scaling.ScaleGiven(tally.amax));
       result.nonfinite.push_back(tally.nonfinite);
     }

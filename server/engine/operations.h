@@ -23,6 +23,8 @@ using Destination = std::optional<BufferRange>;
 struct Counts {
   uint64_t nonfinite = 0;
   uint64_t clipped = 0;
+  // All that were cast or measured. Only the metrics have this.
+  uint64_t elements = 0;
 };
 
 struct Delayed {

@@ -124,6 +124,7 @@ class Planner {
   void Count(const Counts& counts) {
     counts_.nonfinite += counts.nonfinite;
     counts_.clipped += counts.clipped;
+    counts_.elements += counts.elements;
   }
   const Counts& counts() const { return counts_; }
   const SharedBytes& shared_bytes() const { return shared_bytes_; }

@@ -81,6 +81,10 @@ class Sessions {
   const Drain& drain() const { return drain_; }
   // The number of sessions that the drain still waits for.
   size_t Undrained();
+  uint64_t failed_writes() const {
+    const Store* const store = store_;
+    return store != nullptr ? store->failed_writes() : 0;
+  }
 
  private:
   SessionSummary Summarize(const LeaseTable<Session>::Lease& lease) const;

@@ -7,7 +7,9 @@
 #include <prometheus/registry.h>
 
 #include <array>
+#include <chrono>
 #include <exception>
+#include <mutex>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
@@ -45,6 +47,14 @@ class TransportCounters {
   Counter& out_;
 };
 
+// One kernel's series on one device.
+struct KernelSeries {
+  Histogram* seconds;
+  Counter* bytes;
+  // Null but for products.
+  Counter* flops;
+};
+
 }  // namespace
 
 class Metrics::Impl final : public prometheus::Collectable {
@@ -61,13 +71,22 @@ class Metrics::Impl final : public prometheus::Collectable {
     Add<Gauge>("fp8d_build_info", "1, labelled with the server's version.")
         .Add({{"version", std::string(version)}})
         .Set(1);
+    Add<Gauge>("process_start_time_seconds", "When the server started, in Unix time.")
+        .Add({})
+        .Set(std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch())
+                 .count());
     auto& kernel_family = Add<Histogram>("fp8d_kernel_duration_seconds",
                                          "Time of each kernel launch, by the device's clock.");
+    auto& bytes_family =
+        Add<Counter>("fp8d_kernel_bytes_total", "Tensor bytes that kernels read and wrote.");
+    auto& flops_family =
+        Add<Counter>("fp8d_kernel_flops_total", "Floating-point operations of the products.");
     for (const std::string& device : devices) {
-      auto& histograms = kernels.emplace_back();
+      auto& series = kernels.emplace_back();
       for (const std::string_view kernel : kKernelNames) {
-        histograms.push_back(
-            &kernel_family.Add({{"kernel", std::string(kernel)}, {"device", device}}, Buckets()));
+        const prometheus::Labels labels = {{"kernel", std::string(kernel)}, {"device", device}};
+        series.push_back({&kernel_family.Add(labels, Buckets()), &bytes_family.Add(labels),
+                          kernel == Name(Kernel::kMatmul) ? &flops_family.Add(labels) : nullptr});
       }
     }
     auto& stage_family = Add<Histogram>("fp8d_call_stage_duration_seconds",
@@ -78,7 +97,10 @@ class Metrics::Impl final : public prometheus::Collectable {
   }
 
   std::vector<prometheus::MetricFamily> Collect() const override {
+    const std::scoped_lock lock(collecting);
     const Gauges now = gauges();
+    draining.Set(now.draining ? 1 : 0);
+    failed_writes.Increment(static_cast<double>(now.failed_writes) - failed_writes.Value());
     sessions.Set(static_cast<double>(now.sessions));
     for (const DeviceStatus& device : now.devices) {
       queued.Add({{"device", device.name}}).Set(static_cast<double>(device.queued_bytes));
@@ -95,7 +117,7 @@ class Metrics::Impl final : public prometheus::Collectable {
     return registry_.Collect();
   }
 
-  std::vector<std::vector<Histogram*>> kernels;
+  std::vector<std::vector<KernelSeries>> kernels;
   std::vector<Histogram*> stages;
   Family<Counter>& calls = Add<Counter>("fp8d_calls_total", "Calls, by method and gRPC status.");
   Family<Histogram>& call_seconds =
@@ -105,16 +127,25 @@ class Metrics::Impl final : public prometheus::Collectable {
   TransportCounters network{bytes, "network"};
   TransportCounters shared_memory{bytes, "shared_memory"};
   TransportCounters cuda_ipc{bytes, "cuda_ipc"};
+  Counter& elements =
+      Add<Counter>("fp8d_input_elements_total", "Elements that were cast or measured.").Add({});
   Counter& nonfinite =
       Add<Counter>("fp8d_nonfinite_elements_total", "NaNs and infinities in inputs.").Add({});
   Counter& clipped =
       Add<Counter>("fp8d_clipped_elements_total", "Elements that a cast saturated.").Add({});
   Counter& expired =
       Add<Counter>("fp8d_expired_sessions_total", "Sessions whose lease ran out.").Add({});
+  Counter& failed_writes =
+      Add<Counter>("fp8d_store_failed_writes_total", "Writes to --state_dir that failed.").Add({});
   Gauge& sessions = Add<Gauge>("fp8d_sessions", "Live sessions.").Add({});
+  Gauge& max_sessions = Add<Gauge>("fp8d_max_sessions", "The flag --max_sessions.").Add({});
+  Gauge& max_queued = Add<Gauge>("fp8d_max_queued_bytes", "The flag --max_queued_bytes.").Add({});
+  Gauge& draining = Add<Gauge>("fp8d_draining", "1 while the server drains its sessions.").Add({});
   Family<Gauge>& memory = Add<Gauge>("fp8d_memory_bytes", "The memory pools.");
   Family<Gauge>& queued = Add<Gauge>("fp8d_queued_bytes", "Bytes of calls that wait or run.");
 
+  // Two scrapes at once would both add the same failed writes.
+  mutable std::mutex collecting;
   std::function<Gauges()> gauges;
   std::unique_ptr<prometheus::Exposer> exposer;
 };
@@ -141,6 +172,11 @@ absl::StatusOr<std::string> Metrics::Serve(const std::string& address,
 
 void Metrics::StopServing() { impl_->exposer.reset(); }
 
+void Metrics::SetLimits(uint64_t max_sessions, uint64_t max_queued_bytes) {
+  impl_->max_sessions.Set(static_cast<double>(max_sessions));
+  impl_->max_queued.Set(static_cast<double>(max_queued_bytes));
+}
+
 void Metrics::CountCall(std::string_view method, absl::StatusCode code, double seconds) {
   const std::string name(method);
   impl_->calls.Add({{"method", name}, {"code", absl::StatusCodeToString(code)}}).Increment();
@@ -154,7 +190,10 @@ void Metrics::CountStages(const StageTimes& stages) {
 
 void Metrics::CountKernels(size_t device, const std::vector<KernelTime>& kernels) {
   for (const KernelTime& time : kernels) {
-    impl_->kernels[device][static_cast<size_t>(time.kernel)]->Observe(time.seconds);
+    const KernelSeries& series = impl_->kernels[device][static_cast<size_t>(time.kernel)];
+    series.seconds->Observe(time.seconds);
+    series.bytes->Increment(static_cast<double>(time.work.bytes));
+    if (series.flops != nullptr) series.flops->Increment(static_cast<double>(time.work.flops));
   }
 }
 
@@ -164,7 +203,8 @@ void Metrics::CountBytes(ByteCounts network, const SharedBytes& shared) {
   impl_->cuda_ipc.Add(shared.cuda);
 }
 
-void Metrics::CountElements(uint64_t nonfinite, uint64_t clipped) {
+void Metrics::CountElements(uint64_t all, uint64_t nonfinite, uint64_t clipped) {
+  impl_->elements.Increment(static_cast<double>(all));
   impl_->nonfinite.Increment(static_cast<double>(nonfinite));
   impl_->clipped.Increment(static_cast<double>(clipped));
 }

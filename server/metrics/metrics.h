@@ -48,10 +48,13 @@ struct DeviceStatus {
   uint64_t queued_bytes = 0;
 };
 
-// What the gauges show; read at each scrape.
+// What is read at each scrape.
 struct Gauges {
   uint64_t sessions = 0;
   std::vector<DeviceStatus> devices;
+  bool draining = false;
+  // The store's, since the start.
+  uint64_t failed_writes = 0;
 };
 
 // The metrics of docs/server.md. No label comes from a client. Thread-safe.
@@ -64,12 +67,13 @@ class Metrics {
   absl::StatusOr<std::string> Serve(const std::string& address, std::function<Gauges()> gauges);
   void StopServing();
 
+  void SetLimits(uint64_t max_sessions, uint64_t max_queued_bytes);
   void CountCall(std::string_view method, absl::StatusCode code, double seconds);
   void CountStages(const StageTimes& stages);
   // `device` indexes the constructor's list.
   void CountKernels(size_t device, const std::vector<KernelTime>& kernels);
   void CountBytes(ByteCounts network, const SharedBytes& shared);
-  void CountElements(uint64_t nonfinite, uint64_t clipped);
+  void CountElements(uint64_t all, uint64_t nonfinite, uint64_t clipped);
   void CountExpiredSessions(uint64_t sessions);
 
  private:

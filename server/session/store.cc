@@ -98,6 +98,8 @@ class SqliteStore final : public Store {
     return absl::UnavailableError("the disk of --state_dir has failed to sync");
   }
 
+  uint64_t failed_writes() const override { return failed_writes_; }
+
  private:
   void KeepLogOnClose(bool keep) const {
     sqlite3_db_config(database_.handle(), SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, keep ? 1 : 0, nullptr);
@@ -105,12 +107,15 @@ class SqliteStore final : public Store {
 
   absl::Status Write(absl::FunctionRef<absl::Status()> work) {
     const absl::MutexLock lock(mutex_);
-    return In(database_.InTransaction(work), "--state_dir cannot be written");
+    const absl::Status written = database_.InTransaction(work);
+    if (!written.ok()) ++failed_writes_;
+    return In(written, "--state_dir cannot be written");
   }
 
   File directory_;
   File log_;
   std::atomic<bool> lost_ = false;
+  std::atomic<uint64_t> failed_writes_ = 0;
   absl::Mutex mutex_;
   sqlite::Database database_;
 };

@@ -56,6 +56,9 @@ class Store {
 
   // UNAVAILABLE if it fails: what the disk holds is then unknown, and the server must stop.
   virtual absl::Status Sync() = 0;
+
+  // Since it was opened.
+  virtual uint64_t failed_writes() const = 0;
 };
 
 // About what it takes on disk.

@@ -1,0 +1,60 @@
+// What a pass must move and compute, from its job alone. A tensor counts once for each pass that
+// reads or writes it. Scales, and other values by row or by column, do not count.
+
+#ifndef FP8D_KERNELS_WORK_H_
+#define FP8D_KERNELS_WORK_H_
+
+#include <cstdint>
+
+#include "kernels/jobs.h"
+
+namespace fp8d {
+
+struct Work {
+  uint64_t bytes = 0;
+  // Of products only.
+  uint64_t flops = 0;
+};
+
+inline uint64_t ElementsOf(const Source& source) { return source.rows * source.cols; }
+
+inline uint64_t ReadBytes(const Source& source) {
+  const uint64_t matrix = ElementsOf(source) * SizeOf(source.dtype);
+  const uint64_t second = source.producer == Producer::kSwiGluBackward ? matrix / 2 : matrix;
+  return matrix + (source.second ? second : 0) + (source.addend ? matrix : 0);
+}
+
+inline uint64_t PayloadBytes(const Source& source, const Target& target) {
+  return ElementsOf(source) * ((target.data ? 1 : 0) + (target.transposed ? 1 : 0));
+}
+
+inline uint64_t SumBytes(const Source& source) {
+  return source.sum ? ElementsOf(source) * SizeOf(source.dtype) : 0;
+}
+
+inline uint64_t WideBytes(const CastJob& job) {
+  return job.wide ? ElementsOf(job.source) * SizeOf(job.wide_dtype) : 0;
+}
+
+// For a single pass that writes all of the job's outputs.
+inline Work WorkOf(const CastJob& job) {
+  const Source& source = job.source;
+  return {ReadBytes(source) + SumBytes(source) + PayloadBytes(source, job.target) +
+          PayloadBytes(source, job.twin) + WideBytes(job)};
+}
+
+inline Work WorkOf(const ConvertJob& job) {
+  const uint64_t elements = job.rows * job.cols;
+  return {elements * (SizeOf(job.input.dtype) + SizeOf(job.output_dtype))};
+}
+
+inline Work WorkOf(const MatmulJob& job) {
+  const uint64_t operands = job.k * (job.m * SizeOf(job.a.dtype) + job.n * SizeOf(job.b.dtype));
+  const uint64_t outputs = job.m * job.n;
+  return {operands + outputs * SizeOf(job.output_dtype) * (job.accumulate ? 2 : 1),
+          2 * outputs * job.k};
+}
+
+}  // namespace fp8d
+
+#endif  // FP8D_KERNELS_WORK_H_
