@@ -19,6 +19,7 @@
 namespace fp8d::cli {
 
 absl::Status RunInfo(const GlobalOptions& global);
+absl::Status RunHealth(const GlobalOptions& global);
 
 struct SessionsArgs {
   // Absent to list all sessions.

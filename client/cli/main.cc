@@ -193,6 +193,7 @@ int Main(int argc, char** argv) {
   AddGlobalOptions(app, global);
   const CLI::App* info =
       app.add_subcommand("info", "Show the server's version, transport, devices and limits");
+  const CLI::App* health = app.add_subcommand("health", "Succeed if --server is serving");
   const CLI::App* sessions = AddSessions(app, sessions_args);
   const CLI::App* quantize = AddQuantize(app, quantize_args, compare);
   const CLI::App* dequantize = AddDequantize(app, dequantize_args);
@@ -214,6 +215,8 @@ int Main(int argc, char** argv) {
   absl::Status status;
   if (info->parsed()) {
     status = RunInfo(global);
+  } else if (health->parsed()) {
+    status = RunHealth(global);
   } else if (sessions->parsed()) {
     status = RunSessions(global, sessions_args);
   } else if (quantize->parsed()) {
