@@ -1,5 +1,5 @@
 add_library(fp8d_bench MODULE shim.cc)
-target_link_libraries(fp8d_bench PRIVATE fp8d_kernels absl::status_macros)
+target_link_libraries(fp8d_bench PRIVATE fp8d_kernels fp8d_metrics absl::status_macros)
 target_compile_definitions(fp8d_bench PRIVATE $<$<BOOL:${FP8D_CUDA}>:FP8D_CUDA>)
 # The static CUDA runtime must not stand in for PyTorch's own.
 target_link_options(fp8d_bench PRIVATE LINKER:--exclude-libs,ALL)

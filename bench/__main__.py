@@ -17,6 +17,7 @@ from bench import (
     convert,
     kernels,
     layers,
+    metrics,
     report,
     shards,
     shim,
@@ -27,7 +28,8 @@ from bench import (
 from bench.operations import OPERATIONS
 from bench.timing import copy_rate
 
-PARTS = ["kernels", "shards", "layers", "sweep", "transports", "store", "convert", *training.PARTS]
+PARTS = ["kernels", "shards", "layers", "sweep", "transports", "store", "convert", "metrics"]
+PARTS += training.PARTS
 SWEEPS = {
     "cuda": "16384x4096,256x1024,2048x4096,16384x8192,5743x4099,16384x4096:fp32",
     "cpu": "4096x4096",
@@ -98,6 +100,8 @@ def run_parts(args: argparse.Namespace, machine: dict[str, str]) -> Iterator[rep
         yield from store.run(args.out)
     if "convert" in args.parts:
         yield from convert.run(args.device, args.peers, args.out, args.gigabytes, args.rounds)
+    if "metrics" in args.parts:
+        yield metrics.run(args.device)
     yield from training.run(args.parts, args.device, args.peers, args.out)
 
 

@@ -10,6 +10,7 @@
 #include "kernels/cpu/backend.h"
 #include "kernels/cuda/backend.h"
 #include "kernels/cuda/stream.h"
+#include "server/metrics/metrics.h"
 
 namespace fp8d {
 namespace {
@@ -33,6 +34,9 @@ static_assert(sizeof(Tally) <= kTallyBytes);
 struct Shim {
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Stream> stream;
+  // As the server's are. On a GPU, `stream` records no events.
+  std::unique_ptr<Stream> timed_stream;
+  Metrics metrics{"bench", {"device"}};
   std::string error;
 
   const char* Report(const absl::Status& status) {
@@ -44,9 +48,11 @@ struct Shim {
     if (!gpu) {
       backend = cpu::NewBackend();
       ABSL_ASSIGN_OR_RETURN(stream, backend->NewStream(Priority::kNormal));
+      ABSL_ASSIGN_OR_RETURN(timed_stream, backend->NewStream(Priority::kNormal));
       return absl::OkStatus();
     }
     ABSL_ASSIGN_OR_RETURN(backend, cuda::NewBackend(0));
+    ABSL_ASSIGN_OR_RETURN(timed_stream, backend->NewStream(Priority::kNormal));
 #ifdef FP8D_CUDA
     ABSL_ASSIGN_OR_RETURN(stream, cuda::BorrowStream(0, static_cast<CUstream_st*>(cuda_stream)));
 #endif
@@ -111,6 +117,23 @@ void fp8d_cast(const void* jobs, size_t count) {
     casts.push_back(fp8d::ToCast(job));
   }
   fp8d::TheShim().stream->Cast(casts);
+}
+
+// Casts each job alone, between the marks of a server's call, and waits. Returns an error's text.
+const char* fp8d_call(const void* jobs, size_t count, int timed) {
+  fp8d::Shim& shim = fp8d::TheShim();
+  fp8d::Stream& stream = timed != 0 ? *shim.timed_stream : *shim.stream;
+  stream.Mark();
+  stream.Mark();
+  for (const fp8d::Job& job : std::span(static_cast<const fp8d::Job*>(jobs), count)) {
+    const fp8d::CastJob cast = fp8d::ToCast(job);
+    stream.Cast({&cast, 1});
+  }
+  stream.Mark();
+  stream.Mark();
+  const absl::StatusOr<fp8d::Timeline> timeline = stream.Finish();
+  if (timeline.ok() && timed != 0) shim.metrics.CountKernels(0, timeline->kernels);
+  return shim.Report(timeline.status());
 }
 
 // Widens `input`, E4M3 with one `scale_inv`, to `output` in `dtype`.

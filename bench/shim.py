@@ -15,7 +15,7 @@ _DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 _PRODUCERS = ["none", "layer_norm", "rms_norm", "swiglu"]
 _SPANS = 62
 
-SHIM.fp8d_open.restype = SHIM.fp8d_finish.restype = ctypes.c_char_p
+SHIM.fp8d_open.restype = SHIM.fp8d_finish.restype = SHIM.fp8d_call.restype = ctypes.c_char_p
 SHIM.fp8d_zeroed_bytes.restype = ctypes.c_size_t
 
 
@@ -109,6 +109,10 @@ class Kernels:
     def run_batch(self) -> None:
         self._zeroed.zero_()
         SHIM.fp8d_cast(self._jobs, ctypes.c_size_t(len(self._jobs)))
+
+    def call(self, timed: bool) -> None:
+        """Each set alone and then a wait, with or without the server's events and histograms."""
+        _check(SHIM.fp8d_call(self._jobs, ctypes.c_size_t(len(self._jobs)), timed))
 
     def results(self, index: int) -> dict[str, Tensor]:
         return {"amax": self._zeroed[index, 0], **self._outputs[index]}
