@@ -102,7 +102,8 @@ install_product() {
 install_tests() {
   cmake --install "$build" --prefix "$1" --component tests >/dev/null
   tar -C "$ROOT" --exclude=__pycache__ --ignore-failed-read -cf - \
-    VERSION pyproject.toml bench client/python examples tests | tar -C "$1" -xf -
+    Dockerfile VERSION pyproject.toml bench client/python deploy docs examples tests |
+    tar -C "$1" -xf -
 }
 
 [[ $# -gt 0 && -f $1/build.ninja ]] || die "run this as ./dev package"

@@ -27,16 +27,21 @@ find_installer() {
   fi
 }
 
-install_toolchain() {
+# install_environment FOLDER LIST
+install_environment() {
   local installer
   installer=$(find_installer) || exit 1
-  say "installing the toolchain into $TOOLCHAIN (about 4 GB, once)"
-  rm -rf "$TOOLCHAIN"
+  rm -rf "$1"
   if [[ $installer == *micromamba ]]; then
-    "$installer" create -y -q -r "$STATE/mamba" -p "$TOOLCHAIN" -f "$ROOT/environment.yml"
+    "$installer" create -y -q -r "$STATE/mamba" -p "$1" -f "$2"
   else
-    CONDA_ALWAYS_YES=true "$installer" env create -q -p "$TOOLCHAIN" -f "$ROOT/environment.yml"
+    CONDA_ALWAYS_YES=true "$installer" env create -q -p "$1" -f "$2"
   fi
+}
+
+install_toolchain() {
+  say "installing the toolchain into $TOOLCHAIN (about 4 GB, once)"
+  install_environment "$TOOLCHAIN" "$ROOT/environment.yml"
 }
 
 install_python() {

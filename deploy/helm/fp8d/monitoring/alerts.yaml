@@ -1,0 +1,141 @@
+groups:
+  - name: fp8d
+    rules:
+      - alert: Fp8dMissing
+        expr: absent(up{job="fp8d"})
+        for: 15m
+        labels: {severity: critical}
+        annotations:
+          summary: Prometheus knows of no fp8d server.
+          description: >-
+            Look for pods that wait for a GPU or a volume. If servers are running, check the scrape
+            job's name and what it selects.
+
+      - alert: Fp8dDown
+        expr: up{job="fp8d"} == 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} does not answer."
+          description: >-
+            Its sessions cannot go on. The last line of its log says why it cannot start. If it is
+            running, check that the network policy admits Prometheus.
+
+      - alert: Fp8dRestarting
+        expr: changes(process_start_time_seconds{job="fp8d"}[30m]) > 2
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} keeps restarting."
+          description: >-
+            Read the end of the previous log. After a CUDA error, look for Xid errors on the node,
+            and take the GPU out of use. After a failed sync, replace the disk. If it was killed for
+            memory, lower --max_pinned_bytes or give it more.
+
+      - alert: Fp8dInternalErrors
+        # A series starts with its first error, which increase() does not see.
+        expr: >-
+          count by (job, namespace, instance) (
+            increase(fp8d_calls_total{job="fp8d", code="INTERNAL"}[10m]) > 0
+            or fp8d_calls_total{job="fp8d", code="INTERNAL"}
+              unless fp8d_calls_total{job="fp8d", code="INTERNAL"} offset 10m)
+        labels: {severity: critical}
+        annotations:
+          summary: "Calls fail inside {{ $labels.instance }}."
+          description: >-
+            The log has the method and the cause. Check the GPU with nvidia-smi. If it is sound,
+            report the logged line as a bug.
+
+      - alert: Fp8dStoreFailing
+        expr: increase(fp8d_store_failed_writes_total{job="fp8d"}[5m]) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} cannot write to --state_dir."
+          description: >-
+            Calls that change scaling state are refused, and what was stored is safe. Free or enlarge
+            the volume. The server needs no restart.
+
+      - alert: Fp8dCallsRefused
+        expr: >-
+          sum by (job, namespace, instance) (rate(fp8d_calls_total{job="fp8d", code="RESOURCE_EXHAUSTED"}[5m]))
+          / sum by (job, namespace, instance) (rate(fp8d_calls_total{job="fp8d"}[5m])) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} refuses over 5% of its calls for a limit."
+          description: >-
+            The client's error names the flag. If the queue or a memory pool is full, add replicas or
+            raise that flag.
+
+      - alert: Fp8dUnauthenticatedCalls
+        expr: sum by (job, namespace, instance) (rate(fp8d_calls_total{job="fp8d", code="UNAUTHENTICATED"}[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps getting calls without a known token."
+          description: >-
+            After a rotation, put the old token back under the same name until its clients have the
+            new one. Otherwise, narrow the network policy.
+
+      - alert: Fp8dQueueSlow
+        expr: >-
+          histogram_quantile(0.9, rate(fp8d_call_stage_duration_seconds_bucket{job="fp8d", stage="queue"}[5m])) > 0.5
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "A tenth of the calls to {{ $labels.instance }} wait over half a second."
+          description: >-
+            If the dashboard shows a busy device, add replicas or GPUs; only new sessions go to
+            them. If it does not, look for a starved CPU or for copies that fill the bus.
+
+      - alert: Fp8dMemoryNearLimit
+        expr: >-
+          fp8d_memory_bytes{job="fp8d", state="used"}
+          / ignoring (state) fp8d_memory_bytes{job="fp8d", state="limit"} > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.kind }} pool of {{ $labels.device }} on {{ $labels.instance }} is 90% full."
+          description: >-
+            `fp8ctl sessions` shows who holds memory. Steady growth points to forward passes that get
+            no backward pass. Otherwise raise the pool's flag, or add replicas.
+
+      - alert: Fp8dSessionsNearLimit
+        expr: fp8d_sessions{job="fp8d"} / fp8d_max_sessions{job="fp8d"} > 0.9
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} has 90% of --max_sessions."
+          description: >-
+            Look in `fp8ctl sessions` for a client that opens sessions and never closes them.
+            Otherwise raise the flag, or add replicas.
+
+      - alert: Fp8dSessionsExpired
+        expr: increase(fp8d_expired_sessions_total{job="fp8d"}[15m]) > 0
+        labels: {severity: info}
+        annotations:
+          summary: "A session's lease ran out on {{ $labels.instance }}."
+          description: >-
+            Its client died, or was cut off for the whole lease. Resume the run from its exported
+            state. Give a longer lease to clients that pause.
+
+      - alert: Fp8dNonfiniteInputs
+        expr: rate(fp8d_nonfinite_elements_total{job="fp8d"}[2m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.instance }} keeps getting NaNs or infinities."
+          description: >-
+            A run has probably diverged. The scaling histories leave these values out. Find the run
+            by its loss or by `nonfinite` in its results, and restart it from a checkpoint.
+
+      - alert: Fp8dClipping
+        expr: >-
+          rate(fp8d_clipped_elements_total{job="fp8d"}[5m])
+          / rate(fp8d_input_elements_total{job="fp8d"}[5m]) > 0.001
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "Casts on {{ $labels.instance }} clip over 0.1% of their elements."
+          description: >-
+            Delayed or given scales are too large for their tensors. Check that the run commits its
+            steps. Then raise its margin or history_len, or use a dynamic recipe.
