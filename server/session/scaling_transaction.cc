@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "server/errors.h"
+#include "server/session/last_step.h"
 
 namespace fp8d {
 
@@ -21,7 +22,10 @@ absl::Status ScalingTransaction::StaleStep(std::string_view detail) const {
 }
 
 absl::Status ScalingTransaction::CheckStep() const {
-  return step_ == state_.step() || retry_ ? absl::OkStatus() : StaleStep("");
+  if (step_ != state_.step() && !retry_) return StaleStep("");
+  if (step_ < kLastStep || !commit_request_) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "step 2^62 is the last, and cannot be committed; import the state with a lower step");
 }
 
 std::optional<Format> ScalingTransaction::FormatOf(std::string_view slot) const {

@@ -3,6 +3,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "kernels/numerics.h"
 #include "server/errors.h"
+#include "server/session/last_step.h"
 
 namespace fp8d {
 namespace {
@@ -69,7 +70,7 @@ absl::Status Validate(const Snapshot& snapshot, const Limits& limits) {
     return Invalid("the state's checksum does not match, so it is damaged; ",
                    "if you edited it on purpose, leave the checksum out");
   }
-  if (snapshot.step > uint64_t{1} << 62) return Invalid("step ", snapshot.step, " is over 2^62");
+  if (snapshot.step > kLastStep) return Invalid("step ", snapshot.step, " is over 2^62");
   ABSL_RETURN_IF_ERROR(ValidateOptions(snapshot.options, limits));
   ABSL_RETURN_IF_ERROR(CheckLimit("slots", snapshot.slots.size(), limits.max_slots, "max_slots"));
   absl::flat_hash_set<std::string_view> names;

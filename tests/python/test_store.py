@@ -167,3 +167,14 @@ def test_the_stored_formats_of_version_1_still_open(restart, repo_root, tmp_path
     loaded = server.client.session(state=expected)
     for session_id in (stored.id, imported.id, loaded.id):
         assert server.client.attach(session_id).state_dict() == expected
+
+
+def test_the_highest_step_that_can_be_imported_cannot_spoil_the_store(restart):
+    server = restart()
+    state = session_pb2.SessionState(format_version=1, step=2**62 - 1)
+    imported = server.stub.ImportSession(session_pb2.ImportSessionRequest(state=state)).session
+    session = server.client.attach(imported.id)
+    assert session.step() == 2**62
+    with pytest.raises(fp8d.FailedPreconditionError, match="the last"):
+        session.step()
+    assert restart().client.attach(session.id).step_number == 2**62
