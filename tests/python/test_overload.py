@@ -1,6 +1,7 @@
 """Clients that send too much or read too little leave memory bounded, and others served."""
 
 import contextlib
+import os
 import re
 import threading
 import time
@@ -46,7 +47,8 @@ def test_many_large_uploads_at_once(start_server, device):
     assert all(served)
     assert grpc.StatusCode.OK in codes
     assert set(codes) <= {grpc.StatusCode.OK, grpc.StatusCode.RESOURCE_EXHAUSTED}
-    assert peak_bytes(server) - idle < 768 * MIB
+    if "FP8D_SANITIZE" not in os.environ:  # A sanitizer's own memory is resident too.
+        assert peak_bytes(server) - idle < 768 * MIB
 
 
 def test_a_reader_that_stalls(start_server, device):
