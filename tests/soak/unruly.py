@@ -122,9 +122,11 @@ def hang_up(user):
         yield from ()
 
     with user.client.session() as session, contextlib.ExitStack() as stack:
-        place = raw.at(raw.create_buffer(user.stub, session, UNREAD_BYTES))
+        # Chunks run side by side, so a read and a write of the same bytes would be a race.
+        buffer = raw.create_buffer(user.stub, session, 2 * UNREAD_BYTES)
+        place, other = raw.at(buffer), raw.at(buffer, UNREAD_BYTES)
         read = buffer_pb2.ReadBufferRequest(session_id=session.id, source=place, size=UNREAD_BYTES)
-        write = buffer_pb2.WriteBufferRequest(session_id=session.id, to=place, data=bytes(1 << 18))
+        write = buffer_pb2.WriteBufferRequest(session_id=session.id, to=other, data=bytes(1 << 18))
         stack.callback(closed.set)
         channel = stack.enter_context(user.new_channel())
         declared = [("fp8d-request-bytes", "1000")]
