@@ -117,5 +117,6 @@ def test_a_buffer_whose_id_is_never_heard_is_freed(start_server):
             pass
         if not call.cancel():
             pytest.skip("the buffer was made too quickly")
-        assert raw.eventually(lambda: server.metric("fp8d_calls_total", method="CreateBuffer"))
+        # Under TSan, zeroing it takes many seconds.
+        assert raw.eventually(lambda: server.metric("fp8d_calls_total", method="CreateBuffer"), 120)
         assert raw.eventually(lambda: session.info().memory_bytes == 0)
