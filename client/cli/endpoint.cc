@@ -12,6 +12,8 @@ Endpoint::Endpoint(std::unique_ptr<Server> embedded, client::Client client)
 
 absl::StatusOr<Endpoint> Endpoint::Open(const GlobalOptions& options) {
   client::ClientOptions client_options = {.transport = options.transport};
+  // Only `profile` makes layers, and it sets their weights in every step.
+  client_options.keep_weights = false;
   const auto& [ca, cert, key] = options.tls_files;
   if (options.tls || !(ca + cert + key).empty()) client_options.tls = options.tls_files;
   if (!options.token_file.empty() && !(std::ifstream(options.token_file) >> client_options.token)) {
@@ -22,6 +24,7 @@ absl::StatusOr<Endpoint> Endpoint::Open(const GlobalOptions& options) {
                           client::Client::Connect(*options.server, client_options));
     return Endpoint(nullptr, std::move(client));
   }
+  client_options.reconnect = absl::ZeroDuration();  // Nothing would start it again.
   ABSL_ASSIGN_OR_RETURN(std::unique_ptr<Server> server, Server::Start({.device = options.device}),
                         _.SetPrepend() << "cannot start the embedded server: ");
   ABSL_ASSIGN_OR_RETURN(client::Client client,
