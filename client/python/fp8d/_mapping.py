@@ -17,7 +17,7 @@ from fp8d import _cuda
 from fp8d._errors import FailedPreconditionError, TransportError
 from fp8d._line import Line
 from fp8d._scope import current_scope
-from fp8d.v1 import buffer_pb2, service_pb2, session_pb2
+from fp8d.v1 import buffer_pb2, session_pb2
 
 _HANDOVER_SECONDS = 10.0
 _PACKET_BYTES = 4096
@@ -123,8 +123,8 @@ class Mapper:
         except BaseException as error:
             self.delete([created.buffer_id])
             if isinstance(error, TransportError):
-                # If the server has just gone, that is the fault to report.
-                self._line.call(service_pb2.GetServerInfoRequest())
+                # If the server or the session has just gone, that is the fault to report.
+                self._line.call(session_pb2.RenewSessionRequest(session_id=self.session_id))
             raise
         return created.buffer_id, mapping
 
