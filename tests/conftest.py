@@ -23,7 +23,8 @@ ROOT = Path(__file__).resolve().parent.parent
 BIN_DIR = Path(os.environ.get("FP8D_BIN_DIR", ROOT / "build" / "bin"))
 READY = re.compile(r"fp8d ready: listen=([^\s,]+)\S* metrics=(\S+) device=(\S+)")
 START_SECONDS = 120
-STOP_SECONDS = 30
+# Over --shutdown_grace, which a connection that has gone silent takes in full.
+STOP_SECONDS = 60
 
 
 class Server:
