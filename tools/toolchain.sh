@@ -53,7 +53,8 @@ install_python() {
 
 # once NAME KEY CMD...: runs CMD unless it has succeeded with this KEY.
 once() {
-  local stamp=$STATE/$1.stamp key=$2
+  # Names that agree up to a hyphen share a folder, and so a lock.
+  local stamp=$STATE/$1.stamp lock=$STATE/${1%%-*}.lock key=$2
   shift 2
   mkdir -p "$STATE"
   (
@@ -62,7 +63,7 @@ once() {
     rm -f "$stamp"
     "$@" >&2
     echo "$key" >"$stamp"
-  ) 9>"$STATE/lock"
+  ) 9>"$lock"
 }
 
 # The checkout's path is part of the key because neither environment survives a move.
