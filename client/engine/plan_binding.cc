@@ -99,14 +99,38 @@ class BlockPlan {
     return bytes;
   }
 
-  Index Run(size_t phase, const nb::list& capsules, uintptr_t stream, bool timed,
-            bool samples) const {
-    if (phase >= plan_.phase_count() || capsules.size() != plan_.uses(phase).size()) {
-      Raise(Invalid("the plan has no phase ", phase, " of ", capsules.size(), " tensors"));
+  // Python's own loop would add a tenth to a small layer's time.
+  std::optional<std::pair<size_t, size_t>> Launch(const nb::list& phases, const nb::list& buffers,
+                                                  nb::handle allocate, nb::handle to_dlpack,
+                                                  uintptr_t stream, int64_t timed,
+                                                  bool samples) const {
+    for (size_t i = 0; i < phases.size(); ++i) {
+      const auto phase = nb::cast<nb::tuple>(phases[i]);
+      for (const nb::handle made : phase[2]) {
+        const auto buffer = nb::cast<size_t>(made[0]);
+        if (buffers[buffer].is_none()) buffers[buffer] = allocate(made[1], made[2], made[3]);
+      }
+      const bool is_timed = std::cmp_equal(i, timed);
+      if (const Index unfit =
+              Run(nb::cast<size_t>(phase[0]), buffers, to_dlpack, stream, is_timed, samples)) {
+        return std::pair(i, *unfit);
+      }
+      for (const nb::handle freed : phase[3]) buffers[nb::cast<size_t>(freed)] = nb::none();
     }
-    absl::InlinedVector<std::byte*, 32> addresses(plan_.buffers().size());
-    for (size_t i = 0; const size_t buffer : plan_.uses(phase)) {
-      const BorrowedTensor tensor(capsules[i++]);
+    return std::nullopt;
+  }
+
+ private:
+  // Unless a buffer needs a packed copy, which it then returns.
+  Index Run(size_t phase, const nb::list& buffers, nb::handle to_dlpack, uintptr_t stream,
+            bool timed, bool samples) const {
+    if (phase >= plan_.phase_count() || buffers.size() != plan_.buffers().size()) {
+      Raise(Invalid("the plan has no phase ", phase, " over ", buffers.size(), " buffers"));
+    }
+    absl::InlinedVector<std::byte*, 64> addresses(buffers.size());
+    for (const size_t buffer : plan_.uses(phase)) {
+      const nb::object capsule = to_dlpack(buffers[buffer]);
+      const BorrowedTensor tensor(capsule);
       if (!Fits(tensor, buffer)) return buffer;
       addresses[buffer] = tensor.data();
     }
@@ -115,7 +139,6 @@ class BlockPlan {
     return std::nullopt;
   }
 
- private:
   void AddTensor(nb::handle tensor) {
     Input input = Input::Contiguous(Field<int64_t>(tensor, "rows"), Field<int64_t>(tensor, "cols"),
                                     ParseDType(Field<std::string>(tensor, "dtype")), {});
@@ -242,7 +265,7 @@ void BindPlan(nb::module_& module) {
       .def_prop_ro("forward_phases", &BlockPlan::forward_phases)
       .def_prop_ro("uses", &BlockPlan::uses)
       .def_prop_ro("buffer_bytes", &BlockPlan::buffer_bytes)
-      .def("run", &BlockPlan::Run);
+      .def("launch", &BlockPlan::Launch);
 }
 
 }  // namespace fp8d::engine

@@ -1,7 +1,7 @@
 # A caller's mistake raises ValueError, and anything else RuntimeError. A `stream` is a
 # cudaStream_t, and 0 on the CPU, where work ends before its call returns.
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from fp8d_engine._parts import Block, Capsule, Cast, Heads, Options
@@ -50,10 +50,22 @@ class Plan:
 
     @property
     def buffer_bytes(self) -> list[int]: ...
-    def run(
-        self, phase: int, buffers: list[Capsule], stream: int, timed: bool, samples: bool
-    ) -> int | None:
-        """Launches a phase on its `uses`, or returns the one that needs a packed copy."""
+    def launch(
+        self,
+        phases: Sequence[tuple[Any, ...]],
+        buffers: list[Any],
+        allocate: Callable[..., Any],
+        to_dlpack: Callable[[Any], Capsule],
+        stream: int,
+        timed: int,
+        samples: bool,
+    ) -> tuple[int, int] | None:
+        """Runs a list of phases, of which it times the one at the index `timed`.
+
+        A phase is its number, its uses, the buffers to make if they are None, and those to free.
+        One to make is its number and the arguments of `allocate`. If a buffer needs a packed copy,
+        it stops before that phase, and returns the phase's index and the buffer's number.
+        """
 
 class History:
     """Scaling state, as `fp8d.Session.state_dict()` gives it. Thread-safe.

@@ -78,14 +78,10 @@ class Runners:
         self,
         x: Tensor,
         parameters: Sequence[Tensor | None],
-        features: int,
         dtype: torch.dtype,
         training: bool,
     ) -> Tensor:
-        """Maps [..., K] to [..., `features`].
-
-        `parameters` has a weight and a bias, or None, for each layer and norm.
-        """
+        """`parameters` has each layer's `operands()`, and each norm's weight and None."""
         if feature := unsupported_feature():
             raise fp8d.InvalidArgumentError(
                 f"{self.label}: {feature} not supported; use a copy.deepcopy() of the model, which "
@@ -105,6 +101,7 @@ class Runners:
             return y
         assert self.remote is not None
         given = [parameter for parameter in parameters if parameter is not None]
+        features = [parameter for parameter in given if parameter.ndim == 2][-1].shape[0]
         return ops.call(self.remote, x, given, features, dtype, training)
 
 

@@ -77,12 +77,6 @@ class Converted(nn.Module):
             weight = weight.stored.written
         return weight.t() if binding.transposed else weight, self.bias
 
-    def _run(self, x: Tensor) -> Tensor:
-        if self._wide_because:
-            return self._run_wide(x)
-        operands: Any = self.operands()
-        return self._binding.call(x, operands, operands[0].shape[0], output_type(x), self.training)
-
     def _run_wide(self, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
             _freezer.stored_of(self)
@@ -145,7 +139,9 @@ class Linear(Converted, nn.Linear):
     """What `convert` makes of a torch.nn.Linear."""
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._run(input)
+        if self._wide_because:
+            return self._run_wide(input)
+        return self._binding.call(input, self.operands(), output_type(input), self.training)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, recipe={self._binding.options['recipe']}"
@@ -155,12 +151,14 @@ class TransposedLinear(Converted):
     """What `convert` makes of a Conv1D of transformers, whose weight is [K, N]. It stays one."""
 
     def forward(self, x: Tensor) -> Tensor:
-        if not (self._wide_because or torch.compiler.is_compiling()) and is_patched(self):
+        if self._wide_because:
+            return self._run_wide(x)
+        if not torch.compiler.is_compiling() and is_patched(self):
             raise fp8d.InvalidArgumentError(
                 f"{self._binding.label}: a patch of Conv1D.forward or torch.addmm is not "
                 "supported; use a copy.deepcopy() of the model, which is plain"
             )
-        return self._run(x)
+        return self._binding.call(x, self.operands(), output_type(x), self.training)
 
     def __repr__(self) -> str:
         width, features = self.weight.shape

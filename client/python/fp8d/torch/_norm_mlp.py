@@ -47,13 +47,13 @@ class NormMLP(nn.Module):
             gate, up = gate_up(norm(x)).chunk(2, dim=-1)
             y: Tensor = down(functional.silu(gate) * up)
             return y if post_norm is None else post_norm(x + y)
-        second: Any = down.operands()  # type: ignore[operator]
-        parameters = [norm.weight, None, *gate_up.operands(), *second]  # type: ignore[operator]
+        layers: Any = gate_up, down
+        parameters = [norm.weight, None, *layers[0].operands(), *layers[1].operands()]
         if post_norm is not None:
             parameters += [post_norm.weight, None]
         # A block's intermediates and output have its input's type.
         dtype = output_type(x)
-        y = fused.call(x.to(dtype), parameters, second[0].shape[0], dtype, self.training)
+        y = fused.call(x.to(dtype), parameters, dtype, self.training)
         return y if post_norm is None else y.to(torch.promote_types(x.dtype, dtype))
 
 

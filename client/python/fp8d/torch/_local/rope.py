@@ -108,7 +108,7 @@ def _launch(
 ) -> None:
     device, stream = engine.open_device(cos.device), engine.current_stream(cos.device)
     scaling.tables.note_stream(stream)
-    timed = scaling.times_next()
+    timed = scaling.phase_to_time(1) == 0
     for _ in range(2):
         capsules = _borrowed(q), _borrowed(k), to_dlpack(cos), to_dlpack(sin)
         if fp8d_engine.rotate(device, *capsules, backward, stream, timed):

@@ -40,8 +40,20 @@ def engine_options(options: Mapping[str, Any]) -> fp8d_engine.Options:
     return described
 
 
-def _zeros_on(device: torch.device) -> engine.Allocator:
-    return lambda shape, _, dtype: torch.zeros(shape, dtype=dtype, device=device)
+def _launch_packed(
+    plan: Plan, phases: Sequence[Phase], buffers: Any, how: Any, unfit: tuple[int, int] | None
+) -> None:
+    """Goes on from a phase that has met a buffer with gaps, or an unaligned one."""
+    *before, timed, samples = how
+    packed = set()
+    while unfit:
+        index, number = unfit
+        if number in packed:
+            raise ValueError("it was given a tensor that has no memory of its own")
+        packed.add(number)
+        buffers[number] = plan.packed(number, buffers[number])
+        phases, how = phases[index:], (*before, (timed := timed - index), samples)
+        unfit = plan.native.launch(phases, buffers, *how)
 
 
 class LocalRunner(Keyed):
@@ -94,36 +106,29 @@ class LocalRunner(Keyed):
     def launch(self, plan: Plan, phases: Sequence[Phase], buffers: Buffers) -> None:
         device, scaling = plan.device, self.scaling
         stream = engine.current_stream(device)
-        new = _zeros_on(device) if plan.is_empty else engine.allocator(device)
         for number, layer in zip(plan.layout.tables, self.layers, strict=True):
             buffers[number] = scaling.rows(layer, device)
         scaling.tables.note_stream(stream)
         note_data_parallel()
-        samples = self._is_due(phases[0].number, stream)
-        for phase, uses, makes, frees in phases:
-            for number, shape, strides, dtype in makes:
-                buffers[number] = new(shape, strides, dtype)
-            if not plan.is_empty:
-                self._run(plan, phase, uses, buffers, stream, scaling.times_next(), samples)
-            for number in frees:
-                buffers[number] = None
-
-    def _is_due(self, phase: int, stream: int) -> bool:
-        """Whether this launch measures its casts. A graph would do so at every replay."""
-        every, earlier = self.scaling.sample_every, self._launches.get(phase, 0)
-        self._launches[phase] = earlier + 1
-        is_due = every > 0 and earlier % every == 0
-        return is_due and not (stream and torch.cuda.is_current_stream_capturing())
-
-    def _run(self, plan: Plan, phase: int, uses: list[int], buffers: list[Any], *how: Any) -> None:
-        """`how` is the stream, and whether to time and to sample."""
-        capsules = [memory_of(buffers[number]) for number in uses]
+        if plan.is_empty:
+            for new in (new for phase in phases for new in phase.makes):
+                buffers[new.number] = torch.zeros(new.shape, dtype=new.dtype, device=device)
+            return
+        first, every = phases[0].number, scaling.sample_every
+        earlier = self._launches[first] = self._launches.get(first, -1) + 1
+        samples = every > 0 and earlier % every == 0
+        # A graph would take one at every replay.
+        samples = samples and not (stream and torch.cuda.is_current_stream_capturing())
+        how = (
+            engine.allocator(device),
+            memory_of,
+            stream,
+            scaling.phase_to_time(len(phases)),
+            samples,
+        )
         try:
-            for _ in range(len(uses) + 1):
-                if (unfit := plan.native.run(phase, capsules, *how)) is None:
-                    return
-                capsules[uses.index(unfit)] = memory_of(plan.packed(unfit, buffers[unfit]))
-            raise ValueError("it was given a tensor that has no memory of its own")
+            if unfit := plan.native.launch(phases, buffers, *how):
+                _launch_packed(plan, phases, buffers, how, unfit)
         except ValueError as error:
             raise fp8d.InvalidArgumentError(f"{self.label}: {error}") from None
         except torch.OutOfMemoryError:

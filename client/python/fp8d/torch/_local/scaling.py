@@ -81,10 +81,10 @@ class LocalScaling:
     def forget_session(self) -> None:
         self._session, self.is_started, self._countdown = None, True, 0
 
-    def times_next(self) -> bool:
-        """Ask before each phase. One in every step is timed, for the session's metrics."""
-        self._countdown -= 1
-        return self._countdown == 0
+    def phase_to_time(self, count: int) -> int:
+        """Of the next `count`, if the index is among them. One a step is, for the metrics."""
+        self._countdown -= count
+        return self._countdown + count - 1
 
     def rows(self, layer: str, device: torch.device) -> Tensor:
         """A layer's part of the device's table. The first call for a device waits for it."""
