@@ -111,6 +111,10 @@ void Program::MultiplyInto(Product product, Place sums, bool accumulate) {
   Matmul({std::move(product), {sums, pitch}, DType::kFp32, accumulate ? sums : Place{}});
 }
 
+void Program::Grouped(std::function<GroupedJob(Addresses)> job) {
+  phases_.back().emplace_back(GroupedStep{std::move(job)});
+}
+
 Input Program::AsRows(const Input& input, DType dtype) {
   if (!input.is_column_major() && input.dtype == dtype) return input;
   Input copy = Input::Contiguous(input.rows, input.cols, dtype, {});
@@ -148,6 +152,7 @@ void Program::Run(size_t phase, Stream& stream, Addresses at, bool samples) cons
       [&](const SiblingCasts::Jobs& jobs) { stream.CastSiblings(jobs); },
       [&](const RepackJob& job) { stream.Repack(job); },
       [&](const MatmulJob& job) { stream.Matmul(job); },
+      [&](const GroupedJob& job) { stream.Grouped(job); },
   };
   const auto run = [&](const Step& step) {
     std::visit([&](const auto& plan) { launch(plan.Resolve(at)); }, step);
@@ -157,17 +162,23 @@ void Program::Run(size_t phase, Stream& stream, Addresses at, bool samples) cons
 }
 
 void Program::ForEachUse(size_t phase,
-                         absl::FunctionRef<void(const Region&, bool by_product)> visit) const {
+                         absl::FunctionRef<void(const Region&, bool is_aligned)> visit) const {
   const auto visit_uses = [&](const Step& step) {
     // Asking the step for its job finds exactly the regions that Run() would.
     const auto note = [&](const Region& region) {
-      visit(region, std::holds_alternative<MatmulStep>(step));
+      visit(region,
+            std::holds_alternative<MatmulStep>(step) || std::holds_alternative<GroupedStep>(step));
       return reinterpret_cast<std::byte*>(kPlaceAlignment);  // NOLINT(performance-no-int-to-ptr)
     };
     std::visit([&](const auto& plan) { plan.Resolve(Addresses(note)); }, step);
   };
   std::ranges::for_each(phases_[phase], visit_uses);
   std::ranges::for_each(sampling_[phase], visit_uses);
+}
+
+bool Program::NeedsWorkspace(size_t phase) const {
+  return std::ranges::any_of(
+      phases_[phase], [](const Step& step) { return std::holds_alternative<MatmulStep>(step); });
 }
 
 void Program::ForEachCast(absl::FunctionRef<void(const CastPlan&)> visit) const {

@@ -43,6 +43,7 @@ class Program {
   void Multiply(Product product, const Output& to, const Input& addend = {});
   // Writes or adds to an fp32 matrix that has the operands' padding.
   void MultiplyInto(Product product, Place sums, bool accumulate);
+  void Grouped(std::function<GroupedJob(Addresses)> job);
   // The steps that `plan` adds follow the phase's others, and only in a run that samples.
   void WhenSampling(absl::FunctionRef<void()> plan);
   // Launches nothing, but counts as a use of `place`.
@@ -63,12 +64,15 @@ class Program {
   void Run(size_t phase, Stream& stream, Addresses at, bool samples) const;
   // Visits each region that a phase reads or writes, once or more.
   void ForEachUse(size_t phase,
-                  absl::FunctionRef<void(const Region&, bool by_product)> visit) const;
+                  absl::FunctionRef<void(const Region&, bool is_aligned)> visit) const;
+  // Whether a phase needs Backend::ProductWorkspaceBytes().
+  bool NeedsWorkspace(size_t phase) const;
   // Without those of sampling.
   void ForEachCast(absl::FunctionRef<void(const CastPlan&)> visit) const;
 
  private:
-  using Step = std::variant<ZeroStep, ConvertStep, CastPlan, SiblingCasts, RepackStep, MatmulStep>;
+  using Step = std::variant<ZeroStep, ConvertStep, CastPlan, SiblingCasts, RepackStep, MatmulStep,
+                            GroupedStep>;
 
   void Matmul(MatmulStep step);
 

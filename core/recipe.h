@@ -1,8 +1,10 @@
 #ifndef FP8D_CORE_RECIPE_H_
 #define FP8D_CORE_RECIPE_H_
 
+#include <array>
 #include <cstdint>
 #include <optional>
+#include <string_view>
 
 #include "absl/status/statusor.h"
 #include "core/matrix.h"
@@ -17,6 +19,11 @@ enum class Recipe : uint8_t {
   kBlockwise,
   kBf16
 };
+
+inline constexpr auto kRecipeNames = std::to_array<std::string_view>(
+    {"delayed", "tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "bf16"});
+
+constexpr std::string_view Name(Recipe recipe) { return kRecipeNames[static_cast<int>(recipe)]; }
 
 // Where one is empty, the recipe decides.
 struct LayerOptions {

@@ -3,7 +3,10 @@
 #ifndef FP8D_CORE_STEPS_H_
 #define FP8D_CORE_STEPS_H_
 
+#include <functional>
+
 #include "core/matrix.h"
+#include "kernels/grouped.h"
 #include "kernels/jobs.h"
 
 namespace fp8d {
@@ -98,6 +101,13 @@ struct MatmulStep {
             .addend = at.Of(addend),
             .factor = product.factor};
   }
+};
+
+// grouped_steps.h makes these.
+struct GroupedStep {
+  std::function<GroupedJob(Addresses)> resolve;
+
+  GroupedJob Resolve(Addresses at) const { return resolve(at); }
 };
 
 }  // namespace fp8d

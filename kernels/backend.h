@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "kernels/grouped.h"
 #include "kernels/jobs.h"
 #include "kernels/rope.h"
 #include "kernels/shared_memory.h"
@@ -42,6 +43,7 @@ class Stream {
   virtual void Convert(std::span<const ConvertJob> jobs) = 0;
   virtual void Repack(const RepackJob& job) = 0;
   virtual void Matmul(const MatmulJob& job) = 0;
+  virtual void Grouped(const GroupedJob& job) = 0;
 
   // Adds the time at which the work so far ends to the timeline's marks.
   virtual void Mark() = 0;
@@ -118,6 +120,8 @@ class Backend {
   virtual size_t ProductWorkspaceBytes() const = 0;
   // FAILED_PRECONDITION, with the cause, unless it multiplies FP8 operands scaled by this group.
   virtual absl::Status CheckProducts(Group /*group*/) const { return absl::OkStatus(); }
+  // Likewise for a GroupedMatmulJob.
+  virtual absl::Status CheckGroupedProducts() const { return absl::OkStatus(); }
 
   virtual absl::StatusOr<std::unique_ptr<Stream>> NewStream(Priority priority) = 0;
   virtual absl::StatusOr<std::unique_ptr<BorrowedStream>> NewBorrowedStream() = 0;

@@ -31,12 +31,33 @@ enum class Kernel : uint8_t {
   kRecast,
   kRepack,
   kRope,
+  kRoute,
+  kGroupedCast,
+  kGroupedMatmul,
+  kCombine,
 };
 
-inline constexpr auto kKernelNames = std::to_array<std::string_view>(
-    {"amax", "cast", "cast_groups", "cast_transpose", "norm_moments", "norm_cast", "swiglu_cast",
-     "norm_backward_cast", "swiglu_backward_cast", "column_sums", "statistics", "dequantize",
-     "convert", "matmul", "recast", "repack", "rope"});
+inline constexpr auto kKernelNames = std::to_array<std::string_view>({"amax",
+                                                                      "cast",
+                                                                      "cast_groups",
+                                                                      "cast_transpose",
+                                                                      "norm_moments",
+                                                                      "norm_cast",
+                                                                      "swiglu_cast",
+                                                                      "norm_backward_cast",
+                                                                      "swiglu_backward_cast",
+                                                                      "column_sums",
+                                                                      "statistics",
+                                                                      "dequantize",
+                                                                      "convert",
+                                                                      "matmul",
+                                                                      "recast",
+                                                                      "repack",
+                                                                      "rope",
+                                                                      "route",
+                                                                      "grouped_cast",
+                                                                      "grouped_matmul",
+                                                                      "combine"});
 
 constexpr std::string_view Name(Kernel kernel) { return kKernelNames[static_cast<int>(kernel)]; }
 
@@ -55,6 +76,14 @@ inline Kernel KernelOf(const CastJob& job) {
 
 inline Kernel KernelOf(const ConvertJob& job) {
   return IsFp8(job.input.dtype) ? Kernel::kDequantize : Kernel::kConvert;
+}
+
+inline Kernel KernelOf(const GroupedJob& job) {
+  constexpr Kernel kByIndex[] = {Kernel::kRoute,  Kernel::kGroupedCast,   Kernel::kStatistics,
+                                 Kernel::kAmax,   Kernel::kGroupedMatmul, Kernel::kCombine,
+                                 Kernel::kCombine};
+  static_assert(std::size(kByIndex) == std::variant_size_v<GroupedJob>);
+  return kByIndex[job.index()];
 }
 
 // Times are in seconds from the stream's first mark or launch.

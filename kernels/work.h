@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "kernels/grouped.h"
 #include "kernels/jobs.h"
 
 namespace fp8d {
@@ -58,6 +59,41 @@ inline Work WorkOf(const MatmulJob& job) {
   const uint64_t outputs = job.m * job.n;
   return {operands + outputs * SizeOf(job.output_dtype) * (job.addend != nullptr ? 2 : 1),
           2 * outputs * job.k};
+}
+
+// These take every choice for a row, and count no padding.
+
+inline Work WorkOf(const GroupedCastJob& job) {
+  const GroupedSource& source = job.source;
+  const uint64_t elements =
+      source.cols * (source.is_stack() ? source.max_rows() : source.routing.choices());
+  uint64_t read = elements * SizeOf(source.dtype);
+  if (source.producer == GroupedProducer::kGate) read *= 2;
+  if (source.producer == GroupedProducer::kGateBackward) read += read / 2;
+  return {read + elements * ((job.data != nullptr ? 1 : 0) + (job.transposed != nullptr ? 1 : 0))};
+}
+
+inline Work WorkOf(const GroupedMatmulJob& job) {
+  const uint64_t rows = job.routing.choices();
+  // By product, the matrix that it writes.
+  const uint64_t sizes[] = {rows * job.n, rows * job.k,
+                            static_cast<uint64_t>(job.routing.experts * job.n * job.k)};
+  const uint64_t output = sizes[static_cast<int>(job.product)];
+  return {sizes[0] + sizes[1] + sizes[2] + output * (SizeOf(job.output_dtype) - 1),
+          2 * rows * job.n * job.k};
+}
+
+inline Work WorkOf(const CombineJob& job) {
+  const Routing& routing = job.routing;
+  return {static_cast<uint64_t>(job.cols * (routing.choices() * SizeOf(DType::kBf16) +
+                                            routing.tokens * SizeOf(job.output_dtype)))};
+}
+
+inline Work WorkOf(const GroupedJob& job) {
+  if (const auto* cast = std::get_if<GroupedCastJob>(&job)) return WorkOf(*cast);
+  if (const auto* product = std::get_if<GroupedMatmulJob>(&job)) return WorkOf(*product);
+  const auto* combine = std::get_if<CombineJob>(&job);
+  return combine != nullptr ? WorkOf(*combine) : Work{};
 }
 
 }  // namespace fp8d

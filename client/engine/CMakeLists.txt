@@ -5,7 +5,8 @@ find_package(nanobind 2.12 CONFIG REQUIRED HINTS ${Python_SITELIB}/nanobind/cmak
 find_package(dlpack CONFIG REQUIRED)
 
 set(sources
-  casts.cc device.cc history.cc history_binding.cc module.cc plan.cc plan_binding.cc rope.cc
+  block_description.cc casts.cc descriptions.cc device.cc experts_description.cc history.cc
+  history_binding.cc module.cc plan.cc plan_binding.cc rope.cc
 )
 set(libraries
   fp8d_core

@@ -51,18 +51,17 @@ void Plan::AddBuffers(std::span<BufferRegion* const> regions, bool each_apart) {
 
 void Plan::Seal(bool fixed_buffers) {
   std::vector<std::set<const Region*>> used(phases_.size());
-  std::set<const Region*> used_by_products;
+  std::set<const Region*> aligned;
   std::map<const Region*, Span> spans;
   for (size_t i = 0; i < phases_.size(); ++i) {
     Phase& phase = phases_[i];
-    program_.ForEachUse(i, [&](const Region& region, bool by_product) {
+    program_.ForEachUse(i, [&](const Region& region, bool is_aligned) {
       used[i].insert(&region);
-      if (!by_product) return;
-      used_by_products.insert(&region);
-      if (phase.workspace == nullptr) {
-        phase.workspace = NewRegion(backend().ProductWorkspaceBytes()).get();
-      }
+      if (is_aligned) aligned.insert(&region);
     });
+    if (program_.NeedsWorkspace(i)) {
+      phase.workspace = NewRegion(backend().ProductWorkspaceBytes()).get();
+    }
     for (const Region* region : {phase.zeroed, phase.workspace}) {
       if (region != nullptr) used[i].insert(region);
     }
@@ -85,7 +84,7 @@ void Plan::Seal(bool fixed_buffers) {
   const auto buffer_of = [](const Region* region) {
     return static_cast<const BufferRegion*>(region)->buffer;
   };
-  for (const Region* region : used_by_products) buffers_[buffer_of(region)].aligned = true;
+  for (const Region* region : aligned) buffers_[buffer_of(region)].aligned = true;
   for (size_t i = 0; i < phases_.size(); ++i) {
     const auto buffers = used[i] | std::views::transform(buffer_of);
     const std::set<size_t> distinct(buffers.begin(), buffers.end());

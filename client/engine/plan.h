@@ -21,7 +21,7 @@ class Plan final : public Memory {
  public:
   struct Buffer {
     size_t bytes = 0;
-    // Whether a product reads or writes it, and so it must be aligned.
+    // Whether a product or a grouped job reads or writes it, and so it must be aligned.
     bool aligned = false;
   };
 

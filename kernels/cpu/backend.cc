@@ -8,10 +8,12 @@
 #include <optional>
 #include <utility>
 
+#include "absl/functional/overload.h"
 #include "absl/strings/str_cat.h"
 #include "kernels/cpu/cast.h"
 #include "kernels/cpu/container.h"
 #include "kernels/cpu/convert.h"
+#include "kernels/cpu/grouped.h"
 #include "kernels/cpu/matmul.h"
 #include "kernels/cpu/rope.h"
 
@@ -45,6 +47,14 @@ class CpuStream final : public BorrowedStream {
 
   void Matmul(const MatmulJob& job) override {
     Timed(Kernel::kMatmul, WorkOf(job), [&] { multiplier_.Run(job); });
+  }
+
+  void Grouped(const GroupedJob& job) override {
+    const auto run = absl::Overload{
+        [&](const GroupedMatmulJob& product) { multiplier_.Run(product); },
+        [&](const auto& other) { Run(context_, other); },
+    };
+    Timed(KernelOf(job), WorkOf(job), [&] { std::visit(run, job); });
   }
 
   void Rotate(const RopeJob& job) override {

@@ -2,22 +2,11 @@
 
 #include <cblas.h>
 
-#include <algorithm>
 #include <utility>
 
 #include "kernels/cpu/convert.h"
 
 namespace fp8d::cpu {
-namespace {
-
-// The side of a panel. Widening then costs about 1% of the product.
-constexpr int64_t kPanel = kSpan;
-
-int PanelSize(int64_t size, int64_t start) {
-  return static_cast<int>(std::min(kPanel, size - start));
-}
-
-}  // namespace
 
 Multiplier::Multiplier(const Context& context)
     : context_(context),

@@ -66,6 +66,7 @@ class CudaBackend final : public Backend {
   absl::Status CheckProducts(Group group) const override {
     return CheckProductScales(capability_, group);
   }
+  absl::Status CheckGroupedProducts() const override { return CheckHasWgmma(capability_); }
 
   absl::StatusOr<std::unique_ptr<Stream>> NewStream(Priority priority) override {
     return cuda::NewStream(device_, priority);

@@ -1,5 +1,5 @@
-// The driver's calls for what the runtime lacks: shareable memory, and a thread's current context.
-// Linking the driver would need it at start-up.
+// The driver's calls for what the runtime lacks: shareable memory, tensor maps, and a thread's
+// current context. Linking the driver would need it at start-up.
 
 #ifndef FP8D_KERNELS_CUDA_DRIVER_H_
 #define FP8D_KERNELS_CUDA_DRIVER_H_
@@ -31,6 +31,7 @@ struct Driver {
   FP8D_SYMBOL(cuMemRelease);
   FP8D_SYMBOL(cuMemSetAccess);
   FP8D_SYMBOL(cuMemUnmap);
+  FP8D_SYMBOL(cuTensorMapEncodeTiled);
 #undef FP8D_SYMBOL
 };
 

@@ -14,6 +14,7 @@
 
 #include "absl/status/status_macros.h"
 #include "kernels/cuda/driver.h"
+#include "kernels/cuda/grouped.h"
 #include "kernels/cuda/handles.h"
 #include "kernels/cuda/launches.h"
 #include "kernels/cuda/matmul.h"
@@ -178,6 +179,15 @@ class CudaStream final : public BorrowedStream {
       ABSL_ASSIGN_OR_RETURN(Multiplier::Product product, multiplier_->Prepare(job));
       return Timed(Kernel::kMatmul, WorkOf(job), [&] { return product(stream_, workspace_); });
     });
+  }
+
+  void Grouped(const GroupedJob& job) override {
+    const Kernel label = KernelOf(job);
+    const auto launch = [&] {
+      return Check(std::visit([&](const auto& each) { return LaunchGrouped(each, stream_); }, job),
+                   Name(label));
+    };
+    Do([&] { return Timed(label, WorkOf(job), launch); });
   }
 
   void Mark() override {

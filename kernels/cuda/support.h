@@ -1,4 +1,4 @@
-// What NVIDIA says that cuBLASLt can do on each GPU. A capability is as in 90 for Hopper.
+// Which products each GPU can run. A capability is as in 90 for Hopper.
 
 #ifndef FP8D_KERNELS_CUDA_SUPPORT_H_
 #define FP8D_KERNELS_CUDA_SUPPORT_H_
@@ -18,6 +18,14 @@ inline absl::Status CheckProductScales(int capability, Group group) {
       absl::StrCat("cuBLASLt multiplies with scales by ", Name(group),
                    " only on Hopper, and this GPU has ", "compute capability ", capability / 10,
                    ".", capability % 10, "; use the recipe delayed or tensorwise"));
+}
+
+// The grouped products are written for Hopper's tensor cores, whose instructions no other GPU has.
+inline absl::Status CheckHasWgmma(int capability) {
+  if (capability == 90) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      absl::StrCat("experts run in FP8 only on Hopper, and this GPU has compute capability ",
+                   capability / 10, ".", capability % 10));
 }
 
 // `version` is as in 130100. CUDA 13.2, whose cuBLAS is 13.3, fixed wrong results beside other

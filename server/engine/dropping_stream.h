@@ -37,6 +37,9 @@ class DroppingStream final : public Stream {
   void Matmul(const MatmulJob& job) override {
     if (Wanted()) stream_.Matmul(job);
   }
+  void Grouped(const GroupedJob& job) override {
+    if (Wanted()) stream_.Grouped(job);
+  }
   void Mark() override { stream_.Mark(); }
   absl::StatusOr<Timeline> Finish() override { return stream_.Finish(); }
 

@@ -61,6 +61,7 @@ class FaultyBackend final : public Backend {
     void Convert(std::span<const ConvertJob> jobs) override { cpu_->Convert(jobs); }
     void Repack(const RepackJob& job) override { cpu_->Repack(job); }
     void Matmul(const MatmulJob& job) override { cpu_->Matmul(job); }
+    void Grouped(const GroupedJob& job) override { cpu_->Grouped(job); }
     void Mark() override { cpu_->Mark(); }
     absl::StatusOr<Timeline> Finish() override {
       absl::StatusOr<Timeline> timeline = cpu_->Finish();

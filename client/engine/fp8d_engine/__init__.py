@@ -16,6 +16,7 @@ from fp8d_engine._native import (
     History,
     Plan,
     __version__,
+    check_experts,
     check_options,
     check_recipe,
     identities,
@@ -25,7 +26,20 @@ from fp8d_engine._native import (
     weight_rule,
     zeroed_bytes,
 )
-from fp8d_engine._parts import Activation, Block, Cast, Heads, Layer, Matrix, Norm, Options, SwiGLU
+from fp8d_engine._parts import (
+    Activation,
+    Block,
+    Cast,
+    Experts,
+    GroupedProducts,
+    Heads,
+    Layer,
+    Matrix,
+    Norm,
+    Options,
+    StackedLayer,
+    SwiGLU,
+)
 
 __all__ = [
     "AMAX_OFFSET",
@@ -40,6 +54,8 @@ __all__ = [
     "Cast",
     "Casts",
     "Device",
+    "Experts",
+    "GroupedProducts",
     "Heads",
     "History",
     "Layer",
@@ -47,8 +63,10 @@ __all__ = [
     "Norm",
     "Options",
     "Plan",
+    "StackedLayer",
     "SwiGLU",
     "__version__",
+    "check_experts",
     "check_options",
     "check_recipe",
     "identities",

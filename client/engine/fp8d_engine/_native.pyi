@@ -4,7 +4,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from fp8d_engine._parts import Block, Capsule, Cast, Heads, Options
+from fp8d_engine._parts import Block, Capsule, Cast, Experts, GroupedProducts, Heads, Options
 
 # Each a slot, its format and an amax.
 _Amaxes: TypeAlias = Sequence[tuple[str, str, float]]
@@ -30,6 +30,7 @@ def open_device(gpu: int | None) -> Device:
 
 def check_options(options: Options) -> None: ...
 def check_recipe(recipe: str, device: Device) -> None: ...
+def check_experts(recipe: str, count: int, width: int, hidden: int, device: Device) -> None: ...
 def weight_rule(recipe: str) -> tuple[tuple[int, int], bool]:
     """The `group` and the `pow2` of the Cast that the forward pass makes of a weight."""
 
@@ -41,7 +42,9 @@ class Plan:
     pass between phases are the same for any number of rows above 0.
     """
 
-    def __init__(self, device: Device, block: Block, fixed_buffers: bool) -> None: ...
+    def __init__(
+        self, device: Device, block: Block | Experts | GroupedProducts, fixed_buffers: bool
+    ) -> None: ...
     @property
     def forward_phases(self) -> int: ...
     @property

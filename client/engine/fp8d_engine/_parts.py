@@ -102,6 +102,61 @@ class Block(NamedTuple):
     margin: int
 
 
+class StackedLayer(NamedTuple):
+    """One of the two layers of every expert."""
+
+    scaling: int
+    """As a Layer's, for one expert after another."""
+    weight: int
+    """[experts * N, K]."""
+    weight_scale_inv: int | None = None
+    """For a weight that is E4M3 already: [experts], or blockwise [experts, N / 128, K / 128]."""
+    grad_weight: int | None = None
+
+
+class Experts(NamedTuple):
+    """The block of core/experts.h. What it has in common with a Block means the same."""
+
+    tensors: Sequence[Matrix]
+    options: Options
+    activation: str
+    experts: int
+    gate_up: StackedLayer
+    down: StackedLayer
+    input: int
+    choices: int
+    """The bytes of each token's experts, as int64: [tokens, 8 * top_k]."""
+    weights: int
+    """The router's: [tokens, top_k]."""
+    output: int
+    grad_output: int | None
+    """None for a block with no backward pass."""
+    grad_input: int | None
+    grad_weights: int | None
+    records: bool
+    margin: int
+
+
+class GroupedProducts(NamedTuple):
+    """One StackedLayer's products, to time them. Its phases are the casts, Y, dX and dW.
+
+    `output` and `grad_input` get the rows of kernels/grouped.h: each expert's start on a multiple
+    of 128, and there is room for ceil(choices / 128) + min(experts, choices) such bands.
+    """
+
+    tensors: Sequence[Matrix]
+    options: Options
+    experts: int
+    choices: int
+    weights: int
+    input: int
+    weight: int
+    grad_output: int
+    output: int
+    grad_input: int
+    grad_weight: int
+
+
 class Heads(NamedTuple):
     """RoPE's q or k. Each of the first three is [batch, heads, tokens, size]."""
 
