@@ -148,7 +148,7 @@ def test_both_paths_find_the_same_health(device, client):
             found.append(sorted(report(model).operands))
     assert [each[:4] for each in found[0]] == [each[:4] for each in found[1]]
     assert found[0][0].layer == "0"
-    samples = [torch.tensor([each[4:] for each in operands if each.amax]) for operands in found]
+    samples = [torch.tensor([each[4:7] for each in operands if each.amax]) for operands in found]
     assert_near(samples[:1], samples[1:], 100)
 
 

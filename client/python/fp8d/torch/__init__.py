@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from fp8d.torch._binding import SlowPathWarning
 from fp8d.torch._convert import convert, mark_changed
+from fp8d.torch._experts.module import Experts
 from fp8d.torch._modules import Linear, TransposedLinear
 from fp8d.torch._norm_mlp import NormMLP
 from fp8d.torch._pretrained import load_pretrained
@@ -18,6 +19,7 @@ from fp8d.torch._suggestion import suggest_recipes
 from fp8d.torch._tie import Tie, precompute_scales, tie
 
 __all__ = [
+    "Experts",
     "Linear",
     "NormMLP",
     "Report",

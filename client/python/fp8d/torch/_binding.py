@@ -19,6 +19,7 @@ from fp8d.torch._operands import unsupported_feature
 from fp8d.torch._remote import ops
 from fp8d.torch._remote.mirror import Mirror
 from fp8d.torch._remote.runner import BlockRunner, LinearRunner, Runner
+from fp8d.torch._steps import layers_by_table
 
 if TYPE_CHECKING:
     from fp8d.torch._fsdp.gather import Gather
@@ -118,7 +119,9 @@ class Binding(Runners):
         was_remote: Whether it ran on the server until its session closed. It then stays out of a
             transformer layer's blocks, which would change its bits.
         freezes: Whether it was converted with `frozen="fp8"`.
-        to_freeze: The id of the weight that is to be frozen once it needs no gradient.
+        weight_names: Of the parameters that are multiplied in FP8.
+        experts: How many the module has; 0 for a linear layer.
+        to_freeze: By name, the id of each weight that is to be frozen once it needs no gradient.
         blocks: The runners of the fused blocks in which it is the first layer.
     """
 
@@ -137,7 +140,9 @@ class Binding(Runners):
         self.mirror: Mirror | None = None
         self.gather: Gather | None = None
         self.freezes = self.was_remote = False
-        self.to_freeze: int | None = None
+        self.weight_names: Sequence[str] = ("weight",)
+        self.experts = 0
+        self.to_freeze: dict[str, int] = {}
 
     @property
     def module(self) -> nn.Module:
@@ -149,6 +154,11 @@ class Binding(Runners):
     def device(self) -> torch.device:
         """A parametrized weight would have to be computed, so any parameter stands for it."""
         return next(self.module.parameters(), _NOWHERE).device
+
+    @property
+    def layers(self) -> list[str]:
+        """The names that its slots start with."""
+        return [each for own in layers_by_table(self.name, self.experts).values() for each in own]
 
     def enter(self, group: LayerGroup, name: str, replay: bool) -> None:
         """`name` has its rows in the group's scaling, if that is to run it."""
@@ -168,7 +178,7 @@ class Binding(Runners):
         """Unless `for_good`, another binding of the group is about to take its name."""
         del self.group.bindings[self.name]
         if self.local:
-            self.local.scaling.forget_samples(self.name)
+            self.local.scaling.forget_samples(self.name, self.experts)
         if for_good and not self.group.bindings and self.group.session is None:
             self.group.remove_tie()  # Its checkpoints would look current, and be stale.
 

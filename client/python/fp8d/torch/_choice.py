@@ -1,12 +1,14 @@
-"""Which of a model's linear layers are converted, and why the others stay wide."""
+"""Which of a model's layers are converted, and why the others stay wide."""
 
 from __future__ import annotations
 
 import re
+import weakref
 from collections.abc import Iterable, Iterator
 
 from torch import nn
 
+from fp8d.torch._experts import variants
 from fp8d.torch._modules import FORWARD_ATTRIBUTES, Converted, is_own_forward
 
 _HEADS = {"lm_head", "embed_out", "classifier", "score", "qa_outputs", "head"}
@@ -15,12 +17,15 @@ _ROUTERS = {"gate", "gating", "wg", "shared_expert_gate"}
 _ADAPTER = re.compile(r"(^|\.)(lora_|adapters?(\.|_|$))")
 # Below this many features, the casts cost more than the products.
 _NARROW = 128
+# By module of experts, why `convert` last left it wide.
+REFUSED: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
 
-def linear_layers(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """Converted or not, and with the subclasses."""
+def layers_in(model: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Linear layers and modules of experts, converted or not, and with the subclasses."""
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear) or any(map(_is_conv1d, type(module).__mro__)):
+        is_linear = isinstance(module, nn.Linear) or any(map(_is_conv1d, type(module).__mro__))
+        if is_linear or variants.is_experts(module):
             yield name, module
 
 
@@ -29,11 +34,23 @@ def obstacle(layer: nn.Module) -> str | None:
     kind = type(layer)
     if isinstance(layer, Converted):
         return None
-    if kind is not nn.Linear and not _is_conv1d(kind):
+    is_experts = variants.is_experts(layer)
+    if is_experts and is_hidden_by_pytorch(layer):
+        return "fully_shard or a parametrization has changed its class, and convert comes first"
+    if not (is_experts or kind is nn.Linear or _is_conv1d(kind)):
         return f"it is a {kind.__name__}, a subclass that may compute something else"
     if "forward" in vars(layer) and not any(is_own_forward(layer, a) for a in FORWARD_ATTRIBUTES):
         return "its forward has been replaced"
-    return None
+    return variants.obstacle(layer, kind) if is_experts else None
+
+
+def why_experts_stay_wide(module: nn.Module, recipe: str, where: str) -> str | None:
+    """Under these arguments of `convert`."""
+    is_converted = isinstance(module, Converted)
+    cause = variants.obstacle(module, module._plain_class) if is_converted else obstacle(module)
+    if not cause and where == "server":
+        return 'experts run only in this process, and where is "server"'
+    return cause or variants.device_fault(module, recipe)
 
 
 def is_hidden_by_pytorch(layer: nn.Module) -> bool:
@@ -41,8 +58,10 @@ def is_hidden_by_pytorch(layer: nn.Module) -> bool:
     return nn.utils.parametrize.is_parametrized(layer) or hasattr(layer, "unshard")
 
 
-def is_adapters(name: str) -> bool:
-    """Whether the layer is part of what peft saves as an adapter."""
+def is_adapters(name: str, layer: nn.Module) -> bool:
+    """Whether it is part of what peft saves as an adapter, or peft adds one to its weight."""
+    if variants.is_experts(layer) and name.endswith(".base_layer"):
+        return True
     return bool(_ADAPTER.search(name)) or "modules_to_save" in name.split(".")
 
 
@@ -52,7 +71,7 @@ def wide_by_default(model: nn.Module) -> dict[str, str]:
     tables = {id(m.weight) for m in modules.values() if isinstance(m, nn.Embedding)}
     heads = {id(part) for module in modules.values() for part in _output_embeddings(module)}
     found = {}
-    for name, layer in linear_layers(model):
+    for name, layer in layers_in(model):
         weight = layer._parameters.get("weight")
         if not name or weight is None or weight.ndim != 2:
             continue

@@ -34,7 +34,7 @@ def go_on_alone(session: fp8d.Session) -> None:
         with contextlib.suppress(fp8d.Error), fp8d.deadline(_EXPORT_SECONDS):
             scaling.load(session.state_dict())
     group.forget_session()
-    scaling.add_layers(group.bindings)
+    scaling.add_layers({name: binding.experts for name, binding in group.bindings.items()})
     for binding in remote:
         binding.was_remote = True
     for name, binding in list(group.bindings.items()):

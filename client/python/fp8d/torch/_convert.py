@@ -1,4 +1,4 @@
-"""Makes a model's linear layers run in FP8."""
+"""Makes a model's linear layers and experts run in FP8."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ from fp8d._enums import RECIPES, SCALINGS
 from fp8d.torch import _choice
 from fp8d.torch._binding import Binding
 from fp8d.torch._closing import go_on_alone
-from fp8d.torch._freezer import WRITTEN, stored_of
+from fp8d.torch._experts.binding import ExpertsBinding
+from fp8d.torch._experts.module import Experts, experts_class
+from fp8d.torch._experts.variants import is_experts
+from fp8d.torch._freezer import WRITTEN, frozen_weights
 from fp8d.torch._frozen import FrozenWeight
 from fp8d.torch._fsdp.gather import Gather
 from fp8d.torch._group import LayerGroup
@@ -52,7 +55,7 @@ def convert(
     fast_grad_input: bool | None = None,
     fast_grad_weight: bool | None = None,
 ) -> _Model:
-    """Makes the model's torch.nn.Linear and Conv1D layers run in FP8; returns the model.
+    """Makes the model's torch.nn.Linear and Conv1D layers, and its experts, run in FP8; returns it.
 
     Only their class changes, so parameters, ties, hooks and state_dict keys stay. Subclasses are
     left alone, since they may compute something else. Layers of another session move to this one.
@@ -69,8 +72,8 @@ def convert(
         frozen: With "fp8", a weight that needs no gradient is kept as FP8 alone, in this process.
         sample_every: One in so many passes measures its casts for `report`; 64 at first, and 0
             for none.
-        filter: Gets each layer and its name in the model, and says whether to convert it.
-            Without one, output heads, routers, adapters and narrow layers stay wide.
+        filter: Gets each layer or module of experts, and its name in the model, and says whether
+            to convert it. Without one, output heads, routers, adapters and narrow layers stay wide.
         prefix: Starts the layers' names, to keep two models in a session apart.
         fp8_all_gather: Has FSDP2 all-gather the weights in FP8. It replaces their parameters, so
             call `fully_shard` and make the optimizer afterwards.
@@ -109,12 +112,12 @@ def convert(
         for each in recipes:
             engine_options(options | {"recipe": each})  # It raises if they do not go together.
     if isinstance(recipe, Mapping):
-        layers = _named(model, recipe, filter)
+        layers = _named(model, recipe, filter, where)
         recipe_of = {layer: recipe[name] for name, layer in layers}
     else:
-        layers = _choose(model, session, filter, frozen == "fp8")
+        layers = _choose(model, session, filter, frozen == "fp8", recipe, where)
         recipe_of = {layer: _own_recipe(layer, session) or recipe for _, layer in layers}
-    chosen = {prefix + name or "linear": layer for name, layer in layers}
+    chosen = {prefix + name or ("experts" if is_experts(m) else "linear"): m for name, m in layers}
     group = _group_for(model, session)
     _check_names(chosen, group, model, prefix)
     _check(chosen, where, recipe_of, fp8_all_gather)
@@ -128,18 +131,20 @@ def convert(
 
     chosen = {_slot_name(name, layer, group): layer for name, layer in chosen.items()}
     if has_engine:
-        group.local_scaling().add_layers(chosen)
+        group.local_scaling().add_layers({n: _count_experts(m) for n, m in chosen.items()})
     owners = Counter(id(p) for m in model.modules() for p in m.parameters(recurse=False))
     bindings = {}
     for name, layer in chosen.items():
         own = options | {"recipe": recipe_of[layer]}
         binding = bindings[name] = _bind(layer, own, group, where, fuse, frozen == "fp8")
         binding.enter(group, name, replay is not False)
+        weights = {each: id(layer._parameters.get(each)) for each in binding.weight_names}
         # A tied weight's other owner, such as an embedding, needs it in full precision.
-        if owners[id(layer._parameters.get("weight"))] == 1:
-            if binding.freezes and recipe_of[layer] != "bf16" and not _choice.is_adapters(name):
-                binding.to_freeze = id(layer.weight)
-            binding.gather = Gather(binding) if fp8_all_gather else None
+        untied = {each: weight for each, weight in weights.items() if owners[weight] == 1}
+        if binding.freezes and recipe_of[layer] != "bf16" and not _choice.is_adapters(name, layer):
+            binding.to_freeze = untied
+        if fp8_all_gather and untied and not binding.experts:
+            binding.gather = Gather(binding)
     group.add(bindings)
     group.models.add(model)
     if session is not None:
@@ -208,6 +213,8 @@ def _choose(
     session: fp8d.Session | None,
     filter: Callable[[nn.Module, str], bool] | None,
     freezes: bool,
+    recipe: str,
+    where: str,
 ) -> list[tuple[str, nn.Module]]:
     def is_done(layer: nn.Module) -> bool:
         if not (isinstance(layer, Converted) and layer._binding.session is session):
@@ -215,14 +222,24 @@ def _choose(
         return not (freezes and (WRITTEN in layer._wide_because or not layer._binding.freezes))
 
     wide = {} if filter else _choice.wide_by_default(model)
-    layers = [(name, layer) for name, layer in _choice.linear_layers(model) if name not in wide]
+    layers = [(name, layer) for name, layer in _choice.layers_in(model) if name not in wide]
     wanted = [
         (name, layer)
         for name, layer in layers
         if not is_done(layer)
-        and (not _choice.obstacle(layer) or _choice.is_hidden_by_pytorch(layer))
+        and (
+            is_experts(layer) or not _choice.obstacle(layer) or _choice.is_hidden_by_pytorch(layer)
+        )
         and (filter is None or filter(layer, name))
     ]
+    refused = {
+        name: _choice.REFUSED.setdefault(layer, cause)
+        for name, layer in wanted
+        if is_experts(layer) and (cause := _refusal(layer, session, recipe, where))
+    }
+    if refused:
+        warnings.warn(f"fp8d.torch.convert leaves experts wide: {_by_cause(refused)}", stacklevel=3)
+    wanted = [(name, layer) for name, layer in wanted if name not in refused]
     chosen = [(name, layer) for name, layer in wanted if not _choice.obstacle(layer)]
     if hidden := [name for name, layer in wanted if _choice.obstacle(layer)]:
         warnings.warn(
@@ -230,13 +247,41 @@ def _choose(
             "changed their class; convert comes first",
             stacklevel=3,
         )
-    elif not chosen:
+    elif not chosen and not refused:
         warnings.warn(
             "fp8d.torch.convert found no layer to convert. Layers that are converted already keep "
             "their options, and fp8d.torch.report(model) says why others stay wide",
             stacklevel=3,
         )
     return chosen
+
+
+def _refusal(
+    experts: nn.Module, session: fp8d.Session | None, recipe: str, where: str
+) -> str | None:
+    _choice.REFUSED.pop(experts, None)
+    cause = _choice.why_experts_stay_wide(experts, _own_recipe(experts, session) or recipe, where)
+    if cause and isinstance(experts, Converted) and experts._binding.session is not session:
+        raise fp8d.InvalidArgumentError(
+            f"{experts._binding.label} cannot move to this session, since {cause}; call "
+            "fp8d.torch.revert on the model first"
+        )
+    return cause
+
+
+def _by_cause(causes: Mapping[str, str]) -> str:
+    names: dict[str, list[str]] = {}
+    for name, cause in causes.items():
+        names.setdefault(cause, []).append(f'"{name}"')
+    for own in names.values():
+        if len(own) > 2:
+            own[1:] = [f"{len(own) - 1} more"]
+    return "; ".join(f"{' and '.join(own)}, since {cause}" for cause, own in names.items())
+
+
+def _count_experts(layer: Any) -> int:
+    count: int = layer.num_experts if is_experts(layer) else 0
+    return count
 
 
 def _own_recipe(layer: nn.Module, session: fp8d.Session | None) -> str | None:
@@ -246,15 +291,19 @@ def _own_recipe(layer: nn.Module, session: fp8d.Session | None) -> str | None:
 
 
 def _named(
-    model: nn.Module, recipes: Mapping[str, str], filter: Callable[[nn.Module, str], bool] | None
+    model: nn.Module,
+    recipes: Mapping[str, str],
+    filter: Callable[[nn.Module, str], bool] | None,
+    where: str,
 ) -> list[tuple[str, nn.Module]]:
-    layers = dict(_choice.linear_layers(model))
-    for name in recipes:
-        cause = (
-            _choice.obstacle(layers[name])
-            if name in layers
-            else "the model has no such linear layer"
-        )
+    layers = dict(_choice.layers_in(model))
+    for name, recipe in recipes.items():
+        if name not in layers:
+            cause: str | None = "the model has no such linear layer"
+        elif is_experts(layers[name]):
+            cause = _choice.why_experts_stay_wide(layers[name], recipe, where)
+        else:
+            cause = _choice.obstacle(layers[name])
         if cause:
             raise fp8d.InvalidArgumentError(f'the recipes name "{name}", but {cause}')
     return [(n, m) for n, m in layers.items() if n in recipes and (not filter or filter(m, n))]
@@ -262,9 +311,11 @@ def _named(
 
 def _slot_name(name: str, layer: nn.Module, group: LayerGroup) -> str:
     """A layer that only changes its recipe keeps its histories."""
-    if isinstance(layer, Converted) and layer._binding.group is group:
-        return layer._binding.name
-    return group.free_name(name)
+    experts = _count_experts(layer)
+    stays = isinstance(layer, Converted) and layer._binding.group is group
+    if stays and (binding := vars(layer)["_binding"]).experts == experts:
+        return str(binding.name)
+    return group.free_name(name, experts)
 
 
 def _group_for(model: nn.Module, session: fp8d.Session | None) -> LayerGroup:
@@ -300,6 +351,9 @@ def _check(
 ) -> None:
     """Before anything changes, so that a refusal leaves the model as it was."""
     for name, layer in chosen.items():
+        if is_experts(layer):
+            _check_frozen_stacks(name, layer, recipes[layer])
+            continue
         if fp8_all_gather and (recipe := recipes[layer]) not in ("delayed", "tensorwise"):
             raise fp8d.InvalidArgumentError(
                 f"fp8_all_gather needs one scale a weight, which the recipe {recipe!r} does not "
@@ -326,6 +380,15 @@ def _check(
                 engine.check(device, recipe)
 
 
+def _check_frozen_stacks(name: str, experts: nn.Module, recipe: str) -> None:
+    for stored in frozen_weights(experts).values():
+        if (has_blocks := stored.scale_inv.ndim > 1) != (recipe == "blockwise"):
+            raise fp8d.InvalidArgumentError(
+                f'experts "{name}" are frozen with a scale for each '
+                f"{'block' if has_blocks else 'expert'}, which the recipe {recipe!r} cannot use"
+            )
+
+
 def _bind(
     layer: nn.Module,
     options: Mapping[str, Any],
@@ -336,15 +399,19 @@ def _bind(
 ) -> Binding:
     if isinstance(layer, Converted):
         if freezes:
-            stored_of(layer)
+            frozen_weights(layer)
             set_wide(layer, WRITTEN, False)
         freezes |= layer._binding.freezes and where == "local" and not layer._wide_because
         layer._binding.leave(for_good=layer._binding.group is not group)
     else:
         plain: Any = type(layer)
-        set_class(layer, converted_class(plain))
+        set_class(layer, experts_class(plain) if is_experts(layer) else converted_class(plain))
         vars(layer)["_plain_class"] = plain
-    binding = Binding(layer, options, where, fuse)
+    if isinstance(layer, Experts):
+        binding: Binding = ExpertsBinding(layer, options)
+    else:
+        binding = Binding(layer, options, where, fuse)
+    _choice.REFUSED.pop(layer, None)
     binding.freezes = freezes
     vars(layer)["_binding"] = binding
     return binding

@@ -23,33 +23,46 @@ WRITTEN = "its frozen weight has been written to"
 
 
 def settle(binding: Binding) -> None:
-    """Freezes the weight if that is wanted and it needs no gradient now."""
+    """Freezes each weight if that is wanted and it needs no gradient now."""
+    for name in binding.weight_names:
+        _settle(binding, name)
+
+
+def _settle(binding: Binding, name: str) -> None:
     module = binding.module
-    weight = module._parameters.get("weight")
+    weight = module._parameters.get(name)
     if isinstance(weight, FrozenWeight):
-        binding.to_freeze, weight.stored.on_write = None, functools.partial(_note_write, binding)
+        binding.to_freeze.pop(name, None)
+        weight.stored.on_write = functools.partial(_note_write, binding)
     # Under `functional_call`, it may be another module's parameter.
-    elif id(weight) == binding.to_freeze and weight is not None and not why_wide(module):
+    elif id(weight) == binding.to_freeze.get(name) and not why_wide(module, name):
         from fp8d.torch._local.freezing import cast
 
-        binding.to_freeze = None
+        assert weight is not None
+        del binding.to_freeze[name]
         with torch.inference_mode(False):
             stored = cast(weight, binding.options["recipe"], binding.transposed)
             frozen = FrozenWeight(stored)
-        flushed = weight.count_nonzero() - (stored.payload & 0x7F).count_nonzero()
-        if flushed > _MAX_FLUSHED_SHARE * weight.numel():
+        if _flushed_share(weight, stored.payload) > _MAX_FLUSHED_SHARE:
             return  # The report can then show its outliers, and another recipe mend them.
         try:
             # An optimizer or a wrapper may hold the parameter, and so its wide values.
             torch.utils.swap_tensors(weight, frozen)  # type: ignore[no-untyped-call]
         except RuntimeError:
-            module._parameters["weight"] = frozen  # type: ignore[assignment]
-        settle(binding)
+            module._parameters[name] = frozen  # type: ignore[assignment]
+        _settle(binding, name)
 
 
-def why_wide(module: nn.Module) -> str | None:
-    """Why its weight cannot be frozen now."""
-    weight = module._parameters.get("weight")
+def _flushed_share(weight: Tensor, payload: Tensor) -> float:
+    """Of a stack, its worst expert's."""
+    pairs = zip(weight, payload, strict=True) if weight.ndim == 3 else [(weight, payload)]
+    flushed = [wide.count_nonzero() - (cast & 0x7F).count_nonzero() for wide, cast in pairs]
+    return int(torch.stack(flushed).max()) / weight.shape[-2:].numel()
+
+
+def why_wide(module: nn.Module, name: str) -> str | None:
+    """Why that weight cannot be frozen now."""
+    weight = module._parameters.get(name)
     if weight is None or weight.requires_grad:
         return "its weight needs a gradient"
     is_offloaded = getattr(getattr(module, "_hf_hook", None), "offload", False)
@@ -72,9 +85,13 @@ def _note_write(binding: Binding) -> None:
         )
 
 
-def stored_of(module: nn.Module) -> Stored | None:
-    """If its weight is frozen. One that has been written to becomes a plain parameter here."""
-    weight = module._parameters.get("weight")
+def frozen_weights(module: nn.Module) -> dict[str, Stored]:
+    """By name. One that has been written to becomes a plain parameter here."""
+    return {name: s for name in list(module._parameters) if (s := _stored_of(module, name))}
+
+
+def _stored_of(module: nn.Module, name: str) -> Stored | None:
+    weight = module._parameters.get(name)
     if not isinstance(weight, FrozenWeight):
         return None
     if weight.stored.written is None:
@@ -82,7 +99,7 @@ def stored_of(module: nn.Module) -> Stored | None:
     try:
         weight.thaw()
     except RuntimeError:  # It has the same memory, so writes through its views still count.
-        module._parameters["weight"] = nn.Parameter(weight.widen(), False)
+        module._parameters[name] = nn.Parameter(weight.widen(), False)
     return None
 
 
@@ -94,13 +111,13 @@ def moved(weight: FrozenWeight, move: Callable[[Tensor], Tensor]) -> FrozenWeigh
     return FrozenWeight(stored.to(like.device, like.dtype))
 
 
-def after_load(binding: Binding, before: Stored | None) -> None:
+def after_load(binding: Binding, name: str, before: Stored | None) -> None:
     """Loaded values are frozen in turn, unless that would erase much of how they differ."""
     module = binding.module
-    has_changed = before is not None and stored_of(module) is None
-    weight = module._parameters.get("weight")
+    has_changed = before is not None and _stored_of(module, name) is None
+    weight = module._parameters.get(name)
     if before and has_changed and weight is not None:
-        if not binding.freezes or binding.options["recipe"] == "bf16" or why_wide(module):
+        if not binding.freezes or binding.options["recipe"] == "bf16" or why_wide(module, name):
             if not weight.requires_grad:
                 _note_write(binding)
             return
@@ -114,6 +131,6 @@ def after_load(binding: Binding, before: Stored | None) -> None:
         if lost > change / 4 and not is_original:
             _note_write(binding)
             return
-    if has_changed or binding.to_freeze:
-        binding.to_freeze = id(weight)
-    settle(binding)
+    if has_changed or name in binding.to_freeze:
+        binding.to_freeze[name] = id(weight)
+    _settle(binding, name)

@@ -24,8 +24,9 @@ class Stored:
     """What a frozen weight and its views share.
 
     Attributes:
-        payload: E4M3 bytes as [N, K]. Nothing writes to them.
+        payload: E4M3 bytes as [N, K], or as [experts, N, K]. Nothing writes to them.
         scale_inv: In fp32: a scalar, one for each row, or a matrix for blocks of 128 x 128.
+            A stack of experts has a scalar or such a matrix for each.
         transposed: Whether the module holds the weight as [K, N].
         written: The values, once a write has changed them. They are then the weight.
     """
@@ -45,12 +46,13 @@ class Stored:
         if self.written is not None:
             return self.written
         values, scales = self.payload.view(torch.float8_e4m3fn).float(), self.scale_inv
-        if scales.ndim == 2:
-            scales = scales.repeat_interleave(BLOCK, 1)[:, : values.shape[1]]
-            for band, band_scales in zip(torch.split(values, BLOCK), scales, strict=True):
+        if scales.ndim == values.ndim:
+            scales = scales.repeat_interleave(BLOCK, -1)[..., : values.shape[-1]]
+            bands = zip(torch.split(values, BLOCK, -2), torch.split(scales, 1, -2), strict=True)
+            for band, band_scales in bands:
                 band.mul_(band_scales)
         else:
-            values *= scales.unsqueeze(-1)
+            values *= scales.reshape(-1, *[1] * (values.ndim - 1))
         return (values.t() if self.transposed else values).to(self.dtype).contiguous()
 
 

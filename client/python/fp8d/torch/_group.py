@@ -101,15 +101,21 @@ class LayerGroup:
 
     def add(self, bindings: Mapping[str, Binding]) -> None:
         self.bindings.update(bindings)
-        slots = (f"{n}/{each}" for n, b in bindings.items() for each in delayed_operands(b.options))
+        slots = (
+            f"{layer}/{operand}"
+            for binding in bindings.values()
+            for operand in delayed_operands(binding.options)
+            for layer in binding.layers
+        )
         self.slots = sorted({*self.slots, *slots})
         self._optimizers.clear()
         self.may_freeze |= any(binding.freezes for binding in bindings.values())
 
-    def free_name(self, name: str) -> str:
+    def free_name(self, name: str, experts: int) -> str:
         """Parts of a model that are converted apart may repeat a name, as may a replaced layer."""
         names = itertools.chain([name], (f"{name}#{i}" for i in itertools.count(2)))
-        return next(name for name in names if name not in self.bindings)
+        free = (name for name in names if name not in self.bindings)
+        return next(n for n in free if not self.scaling or self.scaling.can_add(n, experts))
 
     def remove_tie(self) -> None:
         if self.tie and (tie := self.tie()):
@@ -158,8 +164,9 @@ class LayerGroup:
         if self.may_freeze:  # A compiled pass cannot.
             self.may_freeze = False
             for binding in self.bindings.values():
-                if getattr(binding.module._parameters.get("weight"), "requires_grad", False):
-                    binding.to_freeze = None  # It trains, though it may rest for a while.
+                for name, weight in binding.module._parameters.items():
+                    if weight is not None and weight.requires_grad:
+                        binding.to_freeze.pop(name, None)  # It trains, though it may rest.
                 binding.prepare()
         optimizer.param_groups[0].pop(OPTIMIZER_KEY, None)
         if self._session is None and self.tie is None:

@@ -79,7 +79,7 @@ class Converted(nn.Module):
 
     def _run_wide(self, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
-            _freezer.stored_of(self)
+            _freezer.frozen_weights(self)
         elif type(weight := self.weight) is FrozenWeight:  # The compiler cannot trace one.
             values = weight.stored.values()
             return nn.functional.linear(
@@ -90,40 +90,39 @@ class Converted(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         binding = self._binding
-        if _freezer.stored_of(self):
-            moved: Any = _freezer.moved(self.weight, fn)
-            self._parameters["weight"] = None
-            try:
-                super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-            finally:
-                self._parameters["weight"] = moved
-        else:
+        moved: dict[str, Any] = {
+            name: _freezer.moved(getattr(self, name), fn) for name in _freezer.frozen_weights(self)
+        }
+        self._parameters.update(dict.fromkeys(moved))
+        try:
             super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
-            binding.to_freeze = binding.to_freeze and id(self._parameters.get("weight"))
+        finally:
+            self._parameters.update(moved)
+        binding.to_freeze = {name: id(self._parameters.get(name)) for name in binding.to_freeze}
         binding.prepare()
         return self
 
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        before = _freezer.stored_of(self)
-        if before:  # `after_load` decides whether a write makes it run wide.
-            before.on_write = None
+        before = _freezer.frozen_weights(self)
+        for stored in before.values():  # `after_load` decides whether a write makes it run wide.
+            stored.on_write = None
         try:
             super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         finally:
-            if before or self._binding.to_freeze:
-                _freezer.after_load(self._binding, before)
+            for name in before | self._binding.to_freeze:
+                _freezer.after_load(self._binding, name, before.get(name))
         if gather := self._binding.gather:  # The tensors may be the shards' own, written in place.
             gather.reset()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        stored = _freezer.stored_of(self)
+        frozen = _freezer.frozen_weights(self)
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._binding.gather and not keep_vars:
             destination[f"{prefix}weight"] = shard.plain(destination[f"{prefix}weight"])
-        elif stored and not keep_vars:
-            destination[f"{prefix}weight"] = WideCopy(self.weight)
+        elif not keep_vars:
+            destination.update({prefix + name: WideCopy(getattr(self, name)) for name in frozen})
 
 
 def make_plain(layer: Any) -> None:

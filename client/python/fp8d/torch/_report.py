@@ -1,4 +1,4 @@
-"""Says how each linear layer runs, and how well FP8 holds its operands."""
+"""Says how each layer runs, and how well FP8 holds its operands."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import nn
 
 from fp8d.torch import _choice, _freezer, _health, _plot
 from fp8d.torch._binding import Binding
+from fp8d.torch._experts.module import Experts
 from fp8d.torch._fusion import families, roles
 from fp8d.torch._health import Operand
 from fp8d.torch._modules import Converted, bindings_in
@@ -25,13 +26,14 @@ _FORMATS = {"sqnr_db": ".1f", "flushed_share": ".2%"}
 
 
 class Row(NamedTuple):
-    """One linear layer. The counts are of all its casts in this process's passes.
+    """A linear layer or a module of experts. The counts are of all its casts in this process.
 
     Attributes:
         recipe, where: None for a layer that does not run converted.
         fused: Whether it runs in one block with its neighbours, outside torch.compile.
         frozen: Whether its weight is kept as FP8 alone.
-        worst, sqnr_db, flushed_share: Its worst operand, and that operand's latest sample.
+        worst, sqnr_db, flushed_share: Its worst operand, and that operand's latest sample. An
+            expert's is named like "down_proj.17/input".
         reason: Why it is not converted or not frozen, or what near it runs unfused.
     """
 
@@ -93,7 +95,10 @@ def _cell(field: str, value: object) -> str:
 
 
 def report(model: nn.Module) -> Report:
-    """A row for each linear layer. It waits for the GPU, and asks any server that runs layers."""
+    """A row for each linear layer and module of experts.
+
+    It waits for the GPU, and asks any server that runs layers.
+    """
     operands = _health.operands_of(bindings_in(model))
     worst = {each.layer: each for each in reversed(operands) if each.sqnr_db is not None}
     wide, fusions, counts = _choice.wide_by_default(model), dict(_fusions(model)), _counts(model)
@@ -101,37 +106,42 @@ def report(model: nn.Module) -> Report:
     def row(name: str, layer: nn.Module) -> Row:
         if not isinstance(layer, Converted):
             unchosen = "a filter left it out, or it came after convert"
-            return Row(name, reason=_choice.obstacle(layer) or wide.get(name, unchosen))
+            cause = _choice.obstacle(layer) or _choice.REFUSED.get(layer)
+            return Row(name, reason=cause or wide.get(name, unchosen))
         binding = layer._binding
-        frozen = _freezer.stored_of(layer) is not None
+        frozen = len(_freezer.frozen_weights(layer)) == len(binding.weight_names)
         found: dict[str, Any] = {"frozen": frozen}
         found |= {key: counts[binding][key] for key in ("recasts", "clipped", "nonfinite")}
         if layer._wide_because:
             return Row(name, reason=layer._wide_because[0], **found)
+        if isinstance(layer, Experts) and (cause := layer.why_wide()):
+            return Row(name, reason=cause, **found)
         if own := worst.get(name):
-            found.update(worst=own.operand, sqnr_db=own.sqnr_db, flushed_share=own.flushed_share)
-        fused, unfused = fusions.get(layer, (False, ""))
+            operand = f"{own.expert}/{own.operand}" if own.expert else own.operand
+            found.update(worst=operand, sqnr_db=own.sqnr_db, flushed_share=own.flushed_share)
+        fused, unfused = (True, "") if binding.experts else fusions.get(layer, (False, ""))
         reason = "; ".join(filter(None, [unfused, "" if frozen else _why_not_frozen(layer)]))
         where = "local" if binding.runs_locally(binding.device) else "server"
         return Row(name, binding.options["recipe"], where, fused, reason=reason, **found)
 
-    layers = dict(_choice.linear_layers(model))
+    layers = dict(_choice.layers_in(model))
     rows = [row(name, layer) for name, layer in layers.items()]
     in_fp8 = [layers[each.name] for each in rows if each.recipe not in (None, "bf16")]
-    weights = {id(p): p.numel() for layer in in_fp8 for p in layer.parameters() if p.ndim == 2}
+    weights = {id(p): p.numel() for layer in in_fp8 for p in layer.parameters() if p.ndim >= 2}
     total = sum(p.numel() for p in model.parameters())
     return Report(rows, operands, sum(weights.values()) / (total or 1))
 
 
 def _why_not_frozen(layer: Converted) -> str:
     binding = layer._binding
-    if not binding.freezes or any(p.requires_grad for p in layer.parameters() if p.ndim == 2):
+    if not binding.freezes or any(p.requires_grad for p in layer.parameters() if p.ndim >= 2):
         return ""
-    if binding.to_freeze is None:
+    if not binding.to_freeze:
         return (
             "not frozen: its weight is tied, an adapter's, has trained, has outliers or needs bf16"
         )
-    return f"not frozen: {_freezer.why_wide(layer) or 'that happens in its next pass'}"
+    cause = _freezer.why_wide(layer, next(iter(binding.to_freeze)))
+    return f"not frozen: {cause or 'that happens in its next pass'}"
 
 
 def _counts(model: nn.Module) -> dict[Binding, Counter[str]]:
@@ -146,7 +156,8 @@ def _counts(model: nn.Module) -> dict[Binding, Counter[str]]:
                 yield runners.remote.counts
         if binding.local and binding.local.scaling.is_started:
             by_slot = counts_of(binding.local.scaling)
-            yield from (by_slot[f"{binding.name}/{operand}"]._asdict() for operand in OPERANDS)
+            own = [by_slot[f"{name}/{operand}"] for name in binding.layers for operand in OPERANDS]
+            yield dict(zip(own[0]._fields, map(sum, zip(*own, strict=True)), strict=True))
 
     return {b: sum(map(Counter, counts(b)), Counter()) for b in bindings_in(model).values()}
 

@@ -10,7 +10,7 @@ from torch import nn
 
 import fp8d
 from fp8d.torch._convert import keep_unfused
-from fp8d.torch._freezer import stored_of
+from fp8d.torch._freezer import frozen_weights
 from fp8d.torch._modules import Converted, bindings_in, make_plain, set_class
 from fp8d.torch._norm_mlp import NormMLP
 from fp8d.torch._wide import set_wide
@@ -46,9 +46,9 @@ def revert(model: _Model) -> _Model:
             )
     for module in model.modules():
         if isinstance(module, Converted):
-            if stored := stored_of(module):
+            for stored in frozen_weights(module).values():
                 stored.written = stored.values()
-                stored_of(module)
+            frozen_weights(module)
             make_plain(module)
         elif isinstance(module, NormMLP):
             module._binding = None

@@ -55,7 +55,7 @@ def suggest_recipes(
 
 
 def _layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    layers = dict(_choice.linear_layers(model))
+    layers = dict(_choice.layers_in(model))
     if bindings_in(model):
         return {name: layer for name, layer in layers.items() if isinstance(layer, Converted)}
     wide = _choice.wide_by_default(model)

@@ -169,14 +169,15 @@ def _one_group_of(given: fp8d.Session | nn.Module) -> LayerGroup:
     states = {group: group.state_dict() for group in groups}
     bindings = bindings_in(given)
     slots = {
-        f"{name}/{operand}": slot
+        f"{name}{layer.removeprefix(binding.name)}/{operand}": slot
         for name, binding in bindings.items()
+        for layer in binding.layers
         for operand in OPERANDS
-        if (slot := states[binding.group]["slots"].get(f"{binding.name}/{operand}"))
+        if (slot := states[binding.group]["slots"].get(f"{layer}/{operand}"))
     }
     joined = LayerGroup(None)
     joined.load_state_dict(states[groups[0]] | {"checksum": None, "slots": slots})
-    joined.local_scaling().add_layers(bindings)
+    joined.local_scaling().add_layers({name: b.experts for name, b in bindings.items()})
     for name, binding in bindings.items():
         del binding.group.bindings[binding.name]
         binding.enter(joined, name, replay=False)

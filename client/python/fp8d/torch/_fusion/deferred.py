@@ -63,8 +63,8 @@ class Blocks:
         has_called_out: Whether an unfused module has run, which may have added hooks.
     """
 
-    def __init__(self, training: bool) -> None:
-        self._training, self.has_called_out = training, False
+    def __init__(self, training: bool, owner: Binding) -> None:
+        self._training, self._owner, self.has_called_out = training, owner, False
         self.ahead: dict[object, tuple[object, Tensor]] = {}
         # The last input of a norm, and the same tensor as its block has returned it.
         self._passed: tuple[Tensor, Tensor] | None = None
@@ -81,6 +81,11 @@ class Blocks:
         is_input = residual is x and steps[0].part[0] == "norm"
         end = Step(("add_input",)) if is_input else Step(("add",), (self.residual(residual),))
         y: Tensor = self._run(x, [*steps, end])
+        return y
+
+    def norm(self, x: Tensor, steps: Sequence[Step]) -> Tensor:
+        """A block with no layer."""
+        y: Tensor = run_block(x, steps, x.dtype, self._training, self._owner)
         return y
 
     def residual(self, x: Any) -> Any:
@@ -231,12 +236,22 @@ class Half(Deferred):
 class Normed(Deferred):
     """A norm of a tensor, which a layer or RoPE may take in."""
 
-    def __init__(self, module: nn.Module, step: Step, x: Tensor) -> None:
-        self.module, self.x, self.steps = module, x, (step,)
+    def __init__(self, blocks: Blocks, module: nn.Module, step: Step, x: Tensor) -> None:
+        self.blocks, self.module, self.x, self.steps = blocks, module, x, (step,)
 
     def _compute(self) -> Tensor:
         y: Tensor = call_unfused(self.module, self.x)
         return y
+
+    def by_itself(self) -> Tensor:
+        """Its value, by a block of its own unless a wider weight might widen the result."""
+        if self.is_pending and self.module.weight.dtype == self.x.dtype:
+            self._value = self.blocks.norm(self.x, self.steps)
+        return self.value()
+
+    def view(self, *shape: Any) -> Tensor:
+        """A norm over all heads is split into them next, so RoPE cannot take it in."""
+        return self.by_itself().view(*shape)
 
     @property
     def shape(self) -> torch.Size:
@@ -245,7 +260,7 @@ class Normed(Deferred):
     def transpose(self, first: int, second: int) -> Any:
         if not (self.is_pending and all(0 <= dim < self.x.ndim - 1 for dim in (first, second))):
             return self.value().transpose(first, second)
-        return Normed(self.module, self.steps[0], self.x.transpose(first, second))
+        return Normed(self.blocks, self.module, self.steps[0], self.x.transpose(first, second))
 
 
 class PostNormed(Deferred):

@@ -12,9 +12,13 @@ LAYERS = {
     "gpt2": "GPT2Block",
     "llama": "LlamaDecoderLayer",
     "mistral": "MistralDecoderLayer",
+    "mixtral": "MixtralDecoderLayer",
+    "olmoe": "OlmoeDecoderLayer",
     "phi3": "Phi3DecoderLayer",
     "qwen2": "Qwen2DecoderLayer",
+    "qwen2_moe": "Qwen2MoeDecoderLayer",
     "qwen3": "Qwen3DecoderLayer",
+    "qwen3_moe": "Qwen3MoeDecoderLayer",
     "vit": "ViTLayer",
 }
 # Layers that always get the same input. A call of the first computes them all.

@@ -38,6 +38,7 @@ _ACTIVATIONS: dict[Activation, Callable[..., Tensor]] = {
         x * (1 + (math.sqrt(2 / math.pi) * (x + 0.044715 * x**3)).tanh()) / 2
     ),
 }
+ACTIVATION_NAMES = [activation.name for activation in _ACTIVATIONS]
 # The two forms of GELU differ by up to 5e-4.
 _TOLERANCE = 5e-5
 _MAX_PROOFS = 1024
@@ -58,9 +59,21 @@ def of_module(module: nn.Module, kind: Any) -> Norm | Activation | None:
     shapes = {name: p.shape for name, p in module._parameters.items() if p is not None}
     if module._buffers:
         return None
-    return _once(
-        (*key, *shapes.items()), _find_norm if shapes else _find_activation, module, shapes
-    )
+    if shapes:
+        return _once((*key, *shapes.items()), _find_norm, module, shapes)
+    return _once(tuple(key), _find_activation, module.forward)
+
+
+def of_function(function: Any) -> Activation | None:
+    return _once((function, *_callees(function)), _find_activation, function)
+
+
+def is_experts_forward(module: nn.Module, kind: type, forward: Callable[..., Tensor]) -> bool:
+    """Whether it adds up the chosen experts' gated MLPs, times the router's weights, and no more.
+
+    `kind` is the module's class before `convert`.
+    """
+    return _once((kind, forward, *_callees(forward)), _is_experts_forward, module, kind, forward)
 
 
 def is_rope(function: Callable[..., Any], partial: bool) -> bool:
@@ -140,9 +153,9 @@ def _agree(theirs: Callable[..., Tensor], ours: Callable[..., Tensor], *probes: 
     )
 
 
-def _find_activation(module: nn.Module, _: object) -> Activation | None:
+def _find_activation(function: Callable[..., Tensor]) -> Activation | None:
     x = torch.cat([_probes((512, 1))[0] * scale for scale in (1, 4, 1000)])
-    return next((a for a, ours in _ACTIVATIONS.items() if _agree(module.forward, ours, x)), None)
+    return next((a for a, ours in _ACTIVATIONS.items() if _agree(function, ours, x)), None)
 
 
 def _find_norm(module: nn.Module, shapes: Mapping[str, torch.Size]) -> Norm | None:
@@ -169,6 +182,24 @@ def _find_norm(module: nn.Module, shapes: Mapping[str, torch.Size]) -> Norm | No
     norms = Norm("rms_norm", eps), Norm("rms_norm", eps, True), Norm("layer_norm", eps)
     proven = (n for n in norms if _agree(theirs, functools.partial(ours, n), x, *parameters))
     return next(proven, None)
+
+
+def _is_experts_forward(module: nn.Module, kind: Any, forward: Callable[..., Tensor]) -> bool:
+    choices = torch.tensor([[0, 2], [2, 1], [1, 0], [2, 0]], device="cpu")
+
+    def theirs(x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        twin = object.__new__(kind)
+        vars(twin).update(vars(module), num_experts=len(down), act_fn=functional.silu)
+        vars(twin).update(gate_up_proj=gate_up, down_proj=down)
+        return forward(twin, x, choices, weights)
+
+    def ours(x: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        gate, up = torch.einsum("tcnk,tk->tcn", gate_up[choices], x).chunk(2, -1)
+        return torch.einsum("tcnk,tck,tc->tn", down[choices], gate * gate.sigmoid() * up, weights)
+
+    x, *rest = _probes((4, 8), (4, 2), (3, 12, 8), (3, 8, 6))
+    # The last token would show a clamp.
+    return _agree(theirs, ours, x * x.new_tensor([[1], [1], [1], [30]]), *rest)
 
 
 class _Product(NamedTuple):

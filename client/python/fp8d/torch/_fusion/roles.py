@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import torch
 from torch import nn
 
+from fp8d.torch._experts.variants import is_experts
 from fp8d.torch._fusion import families, lora, proofs
 from fp8d.torch._interception import has_global_hooks, interception, is_library_code
 from fp8d.torch._modules import Converted, converted_class, is_patched
 
 if TYPE_CHECKING:
+    from fp8d.torch._binding import Binding
     from fp8d.torch._local.scaling import LocalScaling
 
 
@@ -27,6 +29,8 @@ class Kind(enum.Enum):
     IDENTITY = enum.auto()
     # An attention or an MLP.
     PARENT = enum.auto()
+    # A router and its experts. It is called as it is, so its parts may do anything.
+    MIXTURE = enum.auto()
     # Of a LoRA layer that is fused.
     ADAPTER = enum.auto()
 
@@ -40,11 +44,13 @@ class Scope(NamedTuple):
 
     Attributes:
         home: The Python module that has the family's classes.
+        owner: One of those layers. It keeps the blocks that have no layer of their own.
         roles: Those that have been decided.
     """
 
     home: str
     scaling: LocalScaling
+    owner: Binding
     device: torch.device
     training: bool
     roles: dict[nn.Module, Role]
@@ -55,7 +61,7 @@ class Scope(NamedTuple):
         return role
 
     def _decide(self, module: nn.Module) -> Role:
-        if isinstance(module, Converted):
+        if isinstance(module, Converted) and not module._binding.experts:
             return interception(module) or self._role_of_layer(module)
         kind = type(module)
         is_parent = kind.__module__ == self.home and bool(module._modules)
@@ -71,7 +77,7 @@ class Scope(NamedTuple):
             if kind is nn.Dropout:
                 return Kind.IDENTITY if proofs.drops_nothing(module) else "drops values"
             if is_parent:
-                return Kind.PARENT
+                return Kind.MIXTURE if any(map(is_experts, module.modules())) else Kind.PARENT
             if not module._modules and (proven := proofs.of_module(module, kind)):
                 return proven
         return f"is a {kind.__module__}.{kind.__name__} that the kernels are not known to match"
@@ -123,9 +129,9 @@ def scope_of(layer: nn.Module, plain: Any, device: torch.device) -> Scope | None
         for module in parent.children() if parent is not None else ():
             child = module.base_layer if lora.is_lora(module) else module
             if isinstance(child, Converted) and runs_in_process(child, device):
-                assert child._binding.local is not None
-                home = _base_of(plain).__module__
-                return Scope(home, child._binding.local.scaling, device, layer.training, {})
+                binding, home = child._binding, _base_of(plain).__module__
+                assert binding.local is not None
+                return Scope(home, binding.local.scaling, binding, device, layer.training, {})
     return None
 
 

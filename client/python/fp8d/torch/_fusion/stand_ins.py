@@ -58,6 +58,8 @@ def _stand_in(module: nn.Module, scope: Scope) -> StandIn:
         return _Layer(module, scope.device, role)
     if role is Kind.PARENT:
         return _Parent(module, scope)
+    if role is Kind.MIXTURE:
+        return _Mixture(module)
     return _Identity(module) if role is Kind.IDENTITY else StandIn(module)
 
 
@@ -118,7 +120,9 @@ class _Norm(StandIn):
         if follows_layer:
             return deferred.PostNormed(step, value)
         weight: Any = step.parameters[0]
-        return deferred.Normed(self._module, step, x) if weight.shape == (x.shape[-1],) else None
+        if weight.shape != (x.shape[-1],):
+            return None
+        return deferred.Normed(BLOCKS.get(), self._module, step, x)
 
 
 class _Layer(StandIn):
@@ -152,6 +156,15 @@ class _Layer(StandIn):
         q, *rest = blocks.outputs(x, (*steps, *siblings))
         blocks.ahead = {other: (value, y) for other, y in zip(self._siblings, rest, strict=True)}
         return q
+
+
+class _Mixture(StandIn):
+    """The router needs the norm's result too, so that is a block by itself."""
+
+    def _fuse(self, value: Any) -> Any:
+        x = value.by_itself() if isinstance(value, deferred.Normed) else computed(value)
+        BLOCKS.get().has_called_out = True
+        return RECORDER.get().call(self._module, x)
 
 
 class _Parent(StandIn):

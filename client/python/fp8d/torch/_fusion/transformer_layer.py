@@ -34,7 +34,7 @@ class _Fusion:
 
     def __init__(self, layer: nn.Module, plain: Any, scope: roles.Scope) -> None:
         self._forward, self._mode = plain.forward, (scope.device, scope.training)
-        self._stand_ins = stand_ins_of(layer, scope)
+        self._stand_ins, self._owner = stand_ins_of(layer, scope), scope.owner
         # A child that runs unfused would spoil every recording.
         is_whole = not any(isinstance(role, str) for role in scope.roles.values())
         self._replays = Replays(scope.roles) if is_whole else None
@@ -48,7 +48,7 @@ class _Fusion:
         return self._replays.run(functools.partial(self._trace, layer), args, kwargs)
 
     def _trace(self, layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        outer = BLOCKS.set(deferred.Blocks(self._mode[1]))
+        outer = BLOCKS.set(deferred.Blocks(self._mode[1], self._owner))
         try:
             return deferred.computed(self._forward(View(layer, self._stand_ins), *args, **kwargs))
         finally:
@@ -106,7 +106,7 @@ def _names_used(scope: roles.Scope) -> list[tuple[Any, str]]:
             names += [(space, name) for name in function.__code__.co_names if name in space]
             if is_library_code(rope := space.get(families.ROPE)):
                 names += proofs.lookups(rope)
-        elif role is not roles.Kind.ADAPTER or not module._modules:
+        elif role not in (roles.Kind.ADAPTER, roles.Kind.MIXTURE) or not module._modules:
             kind: Any = getattr(module, "_plain_class", type(module))
             names += proofs.lookups(kind)
     # Many modules name the same.

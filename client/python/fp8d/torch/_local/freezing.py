@@ -12,7 +12,11 @@ from fp8d.torch._local.engine import to_dlpack
 
 
 def cast(weight: Tensor, recipe: str, transposed: bool) -> Stored:
-    """`weight` is as its module holds it."""
+    """`weight` is as its module holds it. Each expert of a stack gets scales of its own."""
+    if weight.ndim == 3:
+        experts = [cast(matrix, recipe, transposed) for matrix in weight]
+        payloads, scales = zip(*((each.payload, each.scale_inv) for each in experts), strict=True)
+        return Stored(torch.stack(payloads), torch.stack(scales), weight.dtype)
     matrix = (weight.t() if transposed else weight).detach().contiguous()
     (rows, cols), device = matrix.shape, engine.open_device(weight.device)
     group, pow2 = fp8d_engine.weight_rule(recipe)

@@ -48,6 +48,12 @@ class Layout:
         self.gradients = [
             self._gradient(signature.input_trainable, signature.input_dtype, (-1, width))
         ]
+        self.block = self._describe(signature, width, margin)
+
+    def _describe(
+        self, signature: Signature, width: int, margin: int
+    ) -> fp8d_engine.Block | fp8d_engine.Experts:
+        """Numbers the remaining tensors."""
         described = json.loads(signature.parts)
         end = described.pop()[0] if described[-1][0] in ("add", "add_input", "pass") else None
         residual = {"add_input": 0, "add": len(signature.parameters)}.get(end or "")
@@ -82,7 +88,7 @@ class Layout:
             self.gradients += self.grad_outputs
         elif end and self.grad_outputs:
             block = block._replace(grad_residual=self.grad_outputs[-1])
-        self.block = block
+        return block
 
     def _output_widths(self, parts: Sequence[_Part], width: int) -> list[int]:
         widths = [width]

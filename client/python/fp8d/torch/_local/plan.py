@@ -12,8 +12,9 @@ from torch import Tensor
 
 import fp8d_engine
 from fp8d.torch._local import engine
+from fp8d.torch._local.experts_layout import ExpertsLayout
 from fp8d.torch._local.layout import Layout
-from fp8d.torch._local.signature import DTYPES, Signature
+from fp8d.torch._local.signature import DTYPES, Signature, is_of_experts
 
 # By number, each buffer that exists just now.
 Buffers: TypeAlias = list[Tensor | None]
@@ -62,7 +63,8 @@ class Plan:
         *self._leading, width = shape
         rows = math.prod(self._leading)
         self.device, self.is_empty = device, rows == 0
-        self.layout = layout = Layout(signature, rows or 1, width, margin)
+        kind = ExpertsLayout if is_of_experts(signature.parts) else Layout
+        self.layout = layout = kind(signature, rows or 1, width, margin)
         self.native = fp8d_engine.Plan(engine.open_device(device), layout.block, traced)
         self._sizes, uses = self.native.buffer_bytes, self.native.uses
         self.buffer_count = len(self._sizes)

@@ -61,7 +61,7 @@ class LocalRunner(Keyed):
 
     Attributes:
         parts: As in a Signature.
-        layers: The names of its layers in `scaling`.
+        layers: The names in `scaling` of its layers, or of its stacks of experts.
     """
 
     def __init__(

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import random
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +16,7 @@ import fp8d_engine
 from fp8d import _state
 from fp8d._trainer import StepRecord
 from fp8d.torch._local.tables import DeviceTables
-from fp8d.torch._steps import OPERANDS
+from fp8d.torch._steps import OPERANDS, layers_by_table
 
 _NEW_STATE = {
     "format_version": 1,
@@ -52,23 +52,39 @@ class LocalScaling:
         self.tables = DeviceTables(self._history)
         self._session = session and weakref.ref(session)
         self._rows: dict[str, int] = {}
-        self._first_rows: dict[str, int] = {}
+        # The first row and the number of rows of each layer, and of each stack of experts.
+        self._spans: dict[str, tuple[int, int]] = {}
         self._indices: tuple[object, torch.device, Tensor, Tensor] | None = None
         self._loaded_amaxes: list[tuple[str, str, float]] = []
         self._countdown_from = 0
         self._random = random.Random(0)
 
-    def add_layers(self, names: Iterable[str]) -> None:
-        new = [name for name in names if name not in self._first_rows]
-        slots = [f"{name}/{operand}" for name in new for operand in OPERANDS]
+    def add_layers(self, modules: Mapping[str, int]) -> None:
+        """Takes each module's name, and its number of experts or 0."""
+        new = {
+            table: [f"{layer}/{operand}" for layer in layers for operand in OPERANDS]
+            for module in modules.items()
+            for table, layers in layers_by_table(*module).items()
+            if table not in self._spans
+        }
+        slots = [slot for own in new.values() for slot in own]
         rows = self.tables.add_rows([(slot, _format_of(slot)) for slot in slots])
         self._rows.update(zip(slots, rows, strict=True))
-        self._first_rows.update(zip(new, rows[:: len(OPERANDS)], strict=True))
+        self._spans.update({table: (self._rows[own[0]], len(own)) for table, own in new.items()})
         self._indices = None
 
-    def forget_samples(self, layer: str) -> None:
-        """For a layer that is gone, or has another recipe."""
-        self.tables.forget_samples(self._first_rows[layer], len(OPERANDS))
+    def can_add(self, name: str, experts: int) -> bool:
+        """False if an earlier module of that name has left stacks of another size."""
+        return all(
+            self._spans[table][1] == len(layers) * len(OPERANDS)
+            for table, layers in layers_by_table(name, experts).items()
+            if table in self._spans
+        )
+
+    def forget_samples(self, name: str, experts: int) -> None:
+        """For a module that is gone, or has another recipe."""
+        for table in layers_by_table(name, experts):
+            self.tables.forget_samples(*self._spans[table])
 
     def start(self) -> None:
         """Takes the state over from the session."""
@@ -87,8 +103,9 @@ class LocalScaling:
         return self._countdown + count - 1
 
     def rows(self, layer: str, device: torch.device) -> Tensor:
-        """A layer's part of the device's table. The first call for a device waits for it."""
-        return self.tables.view(self._first_rows[layer], len(OPERANDS), device)
+        """A layer's or a stack's part of the table. The first call for a device waits for it."""
+        first, count = self._spans[layer]
+        return self.tables.view(first, count, device)
 
     def read_amaxes(self, slots: list[str]) -> Tensor:
         """The open step's, with 0 for a slot that has no row. It does not wait for the GPU."""

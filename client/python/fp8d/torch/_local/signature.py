@@ -33,9 +33,11 @@ class Signature(NamedTuple):
             is a "projection", or a "sibling" of the one before it. The last part may be
             ["add_input"], or ["add"] for another residual. Or it may be ["pass"], which returns the
             input too, so that its gradient as a residual is added in the first norm's kernel.
+            Or it is ["experts", options, activation] alone.
         parameters: A weight and a bias, or None, for each layer and norm, and then any residual.
             Scales follow those of a layer whose weight is bytes. If a layer's part ends in the
-            scale of an adapter, that adapter's A and B come next.
+            scale of an adapter, that adapter's A and B come next. Experts have their choices as
+            bytes and the router's weights, with -1 rows, and each stack with its scales or None.
         dtype: Of the layers' outputs. A sum has its residual's type.
         differentiable: Whether a backward pass may follow.
         records: Whether the forward pass records its amaxes.
@@ -58,6 +60,10 @@ class Signature(NamedTuple):
         return Signature(parts, [fields and Parameter(*fields) for fields in parameters], *rest)
 
 
+def is_of_experts(parts: str) -> bool:
+    return parts.startswith('[["experts"')
+
+
 def signature_of(
     parts: str,
     x: Tensor,
@@ -69,17 +75,19 @@ def signature_of(
     """It raises ValueError for tensors that the engine cannot take."""
     if x.ndim == 0:
         raise ValueError("the input is a scalar, but must have a last dimension")
+    # The number of tokens may be a symbol, and is no part of a signature.
+    by_token = 2 * is_of_experts(parts)
     described = [
         None
         if p is None
         else Parameter(
             "e4m3" if p.dtype is torch.uint8 else _type_name(p.dtype, "a parameter"),
-            list(map(int, p.shape)),
-            p.ndim == 2 and not p.is_contiguous() and bool(p.stride(0) == 1),
+            [-1, int(p.shape[1])] if i < by_token else list(map(int, p.shape)),
+            i >= by_token and p.ndim == 2 and not p.is_contiguous() and bool(p.stride(0) == 1),
             p.requires_grad,
             isinstance(p, GatheredWeight),
         )
-        for p in parameters
+        for i, p in enumerate(parameters)
     ]
     types = _type_name(x.dtype, "the input"), _type_name(dtype, "the output")
     return Signature(parts, described, *types, x.requires_grad, differentiable, records)

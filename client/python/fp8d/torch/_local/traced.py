@@ -18,11 +18,13 @@ import fp8d
 from fp8d.torch._keys import Keyed
 from fp8d.torch._local import engine, function
 from fp8d.torch._local.plan import Buffers, NewBuffer, Phase, Plan
-from fp8d.torch._local.signature import Signature, signature_of
+from fp8d.torch._local.signature import Signature, is_of_experts, signature_of
 
-# The number of rows may be a symbol while a graph is traced. So a plan's own buffer is given,
-# for each band of this many rows, the bytes that it needs for one band. That is always enough.
+# The number of rows may be a symbol while a graph is traced. So a plan's own buffer gets a size
+# that is affine in the number of bands of this many rows, and always enough.
 _BAND_ROWS = 128
+# The engine rounds a buffer's size up to a multiple of this.
+_ALIGNMENT = 256
 
 _LIBRARY = torch.library.Library("fp8d", "FRAGMENT")  # type: ignore[no-untyped-call]
 _LIBRARY.define(  # type: ignore[no-untyped-call]
@@ -79,8 +81,25 @@ def _outputs(phase: Phase) -> list[NewBuffer]:
 
 
 @functools.lru_cache(1024)
-def _band_plan(signature: str, width: int) -> Plan:
-    return Plan(Signature.from_json(signature), (_BAND_ROWS, width), engine.CPU, 0, traced=True)
+def _band_plan(signature: str, width: int, bands: int = 1) -> Plan:
+    shape = bands * _BAND_ROWS, width
+    return Plan(Signature.from_json(signature), shape, engine.CPU, 0, traced=True)
+
+
+@functools.lru_cache(1024)
+def _size_bounds(signature: str, width: int) -> list[tuple[int, int]]:
+    """By buffer, the bytes that it gets in any case, and those that it gets for each band."""
+    described = Signature.from_json(signature)
+    if not is_of_experts(described.parts):
+        return [(0, size) for size in _band_plan(signature, width).native.buffer_bytes]
+    # Sizes are concave in the bands, but for their rounding, so any tangent bounds them. They grow
+    # much more slowly once there are as many choices as experts, which each get a band of padding.
+    _, weights, stack, *_ = described.parameters
+    assert weights is not None
+    assert stack is not None
+    first = -(-stack.shape[0] // (_BAND_ROWS * weights.shape[1]))
+    sizes = (_band_plan(signature, width, n).native.buffer_bytes for n in (first, first + 1))
+    return [(a, b - a + _ALIGNMENT) for a, b in zip(*sizes, strict=False)]
 
 
 def _traced_outputs(signature: str, shape: Sequence[int], phase: int) -> list[NewBuffer]:
@@ -90,7 +109,8 @@ def _traced_outputs(signature: str, shape: Sequence[int], phase: int) -> list[Ne
 
     def scaled(new: NewBuffer) -> NewBuffer:
         if new.number >= len(plan.layout.shapes):
-            return NewBuffer.packed(new.number, (bands * new.shape[0],), new.dtype)
+            fixed, per_band = _size_bounds(signature, int(width))[new.number]
+            return NewBuffer.packed(new.number, (fixed + bands * per_band,), new.dtype)
         has_rows = plan.layout.shapes[new.number][:1] == (-1,)
         return (
             NewBuffer.packed(new.number, (*leading, new.shape[-1]), new.dtype) if has_rows else new

@@ -1,0 +1,75 @@
+"""The class that `convert` gives to a module of experts."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fp8d.torch import _freezer
+from fp8d.torch._experts import variants
+from fp8d.torch._experts.binding import ExpertsBinding, warn_of_wide_pass
+from fp8d.torch._frozen import FrozenWeight
+from fp8d.torch._modules import Converted
+
+
+class Experts(Converted):
+    """What `convert` makes of the stacked experts of transformers. They stay of their class too."""
+
+    _binding: ExpertsBinding
+    gate_up_proj: Any
+    down_proj: Any
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        binding = self._binding
+        if not self._wide_because:
+            if binding.to_freeze and not torch.compiler.is_compiling():
+                _freezer.settle(binding)
+            stacks = _present(self.gate_up_proj), _present(self.down_proj)
+            if not (cause := binding.why_wide(self, stacks, hidden_states.device)):
+                return binding.run(hidden_states, top_k_index, top_k_weights, stacks, self.training)
+            warn_of_wide_pass(cause)
+        y: Tensor = self._plain_class.forward(
+            self._widened(), hidden_states, top_k_index, top_k_weights
+        )
+        return y
+
+    def why_wide(self) -> str | None:
+        """Why the kernels could not compute it as it is now."""
+        return self._binding.why_wide(self, variants.stacks_of(self), self._binding.device)
+
+    def extra_repr(self) -> str:
+        return f"experts={self._binding.experts}, recipe={self._binding.options['recipe']}"
+
+    def _widened(self) -> Any:
+        """As the plain forward is to see it. That would widen a frozen stack for each expert."""
+        if not torch.compiler.is_compiling():
+            _freezer.frozen_weights(self)
+        frozen = {n: p for n, p in self._parameters.items() if type(p) is FrozenWeight}
+        if not frozen:
+            return self
+        return _Overlay(self, {name: weight.stored.values() for name, weight in frozen.items()})
+
+
+class _Overlay:
+    """A module, with some of its attributes replaced."""
+
+    def __init__(self, module: nn.Module, attributes: dict[str, Tensor]) -> None:
+        self._module, self._attributes = module, attributes
+
+    def __getattr__(self, name: str) -> Any:
+        return self._attributes[name] if name in self._attributes else getattr(self._module, name)
+
+
+def _present(stack: Any) -> Any:
+    """A frozen stack that has been written to stands for its new values."""
+    is_written = type(stack) is FrozenWeight and stack.stored.written is not None
+    return stack.stored.written if is_written else stack
+
+
+@functools.cache
+def experts_class(plain: type[nn.Module]) -> type[Experts]:
+    """It keeps the name, by which libraries choose what to shard or to adapt."""
+    return type(plain.__name__, (Experts, plain), {})
