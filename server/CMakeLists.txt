@@ -21,7 +21,7 @@ add_library(fp8d_engine STATIC
   engine/op_scaling.cc engine/planner.cc engine/read_source.cc engine/replies.cc engine/retry.cc
   engine/scheduler.cc engine/sessions.cc engine/shared_pool.cc engine/tensor.cc engine/warm_up.cc
   engine/workspace.cc engine/layers/block_passes.cc engine/layers/layer_planner.cc
-  engine/layers/layer_records.cc engine/session_store.cc
+  engine/layers/expert_passes.cc engine/layers/layer_records.cc engine/session_store.cc
   engine/layers/op_backward.cc engine/layers/op_forward.cc engine/layers/op_weights.cc)
 target_link_libraries(fp8d_engine PUBLIC fp8d_core fp8d_metrics fp8d_session absl::log)
 

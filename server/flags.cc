@@ -88,7 +88,8 @@ ABSL_FLAG(uint64_t, max_call_operations, kDefaults.max_call_operations,
 ABSL_FLAG(uint64_t, max_rank, kDefaults.max_rank, "A tensor's dimensions.");
 ABSL_FLAG(Bytes, max_name_bytes, {kDefaults.max_name_bytes}, "The length of a name or a label.");
 ABSL_FLAG(uint64_t, max_history_len, kDefaults.max_history_len, "A session's history_len.");
-ABSL_FLAG(uint64_t, max_slots, kDefaults.max_slots, "Scaling slots in one session.");
+ABSL_FLAG(uint64_t, max_slots, kDefaults.max_slots,
+          "Scaling slots in one session, and operands of experts in one call.");
 ABSL_FLAG(Bytes, max_scaling_bytes, {kDefaults.max_scaling_bytes},
           "Host memory for all sessions' slots and layer records. One session gets a quarter.");
 ABSL_FLAG(uint64_t, max_sessions, kDefaults.max_sessions, "Live sessions.");

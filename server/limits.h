@@ -18,7 +18,7 @@ struct Limits {
   uint64_t max_rank = 16;
   uint64_t max_name_bytes = 512;
   uint64_t max_history_len = 4096;
-  uint64_t max_slots = 32768;
+  uint64_t max_slots = 262144;
   uint64_t max_scaling_bytes = uint64_t{512} << 20;
   uint64_t max_sessions = 4096;
   uint64_t max_session_bytes = uint64_t{64} << 30;

@@ -71,6 +71,7 @@ Report DetailsReport(const client::SessionDetails& details) {
     layers.push_back({{"name", layer.name},
                       {"recipe", client::Name(layer.recipe)},
                       {"guard", GuardReport(layer.options)},
+                      {"experts", layer.experts},
                       {"in_features", layer.in_features},
                       {"out_features", layer.out_features},
                       {"has_bias", layer.has_bias},
@@ -131,8 +132,9 @@ void PrintLayers(const std::vector<client::LayerInfo>& layers) {
   Table table("llrrlrl");
   table.Add({"LAYER", "RECIPE", "IN", "OUT", "BIAS", "VERSION", "GUARD"});
   for (const client::LayerInfo& layer : layers) {
+    const std::string stack = layer.experts > 0 ? absl::StrCat(layer.experts, "x") : "";
     table.Add({layer.name, std::string(client::Name(layer.recipe)), absl::StrCat(layer.in_features),
-               absl::StrCat(layer.out_features), layer.has_bias ? "yes" : "no",
+               absl::StrCat(stack, layer.out_features), layer.has_bias ? "yes" : "no",
                absl::StrCat(layer.weight_version), std::string(GuardName(layer.options))});
   }
   table.Print();

@@ -1,10 +1,11 @@
 # Static, so that a program that also links fp8d::proto or the server registers each message once.
 add_library(fp8d_client STATIC
   addresses.cc arena.cc async.cc backward.cc batch.cc block.cc call.cc casts.cc chain.cc channel.cc
-  client.cc connection.cc credentials.cc cuda_driver.cc dlpack.cc forward.cc handle.cc handover.cc
-  home.cc host_memory.cc layers.cc ledger.cc linear.cc names.cc origin.cc patience.cc quantize.cc
-  round_trip.cc seeker.cc segment.cc server_tensor.cc servers.cc session.cc session_state.cc
-  strided.cc stripes.cc tensor.cc threads.cc ticker.cc transfer.cc wire.cc workspace.cc)
+  client.cc connection.cc credentials.cc cuda_driver.cc dlpack.cc experts.cc forward.cc handle.cc
+  handover.cc home.cc host_memory.cc layers.cc ledger.cc linear.cc names.cc origin.cc
+  patience.cc quantize.cc round_trip.cc seeker.cc segment.cc server_tensor.cc servers.cc
+  session.cc session_state.cc strided.cc stripes.cc tensor.cc threads.cc ticker.cc
+  transfer.cc wire.cc workspace.cc)
 add_library(fp8d::client ALIAS fp8d_client)
 target_include_directories(fp8d_client PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:include>)

@@ -6,6 +6,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "client/cpp/chain.h"
+#include "client/cpp/layers.h"
 #include "client/cpp/wire.h"
 
 namespace fp8d::client::internal {
@@ -19,7 +20,7 @@ v1::DataType ExpectLayerGradients(const Linear& layer, std::optional<DType> dtyp
   if (!dtype && place != nullptr) dtype = place->dtype();
   // Another client may have set the weight in another type, so this allows for the widest.
   const TensorType weight{dtype.value_or(DType::kFp32),
-                          {layer.out_features(), layer.in_features()}};
+                          WeightShape(layer.experts(), layer.out_features(), layer.in_features())};
   if (layer.has_bias()) call.ExpectInline({weight.dtype, {layer.out_features()}});
   if (place != nullptr) {
     *to() = call.ExpectIn("grad_weights_to", weight, *place);
@@ -67,6 +68,9 @@ void Encode(const Chain& chain, const Kept& kept, const Operand& grad_output,
     ExpectWeightGradients(chain, options, gpu, call, op);
   }
   ExpectNormGradients(chain, call);
+  if (kept.router_weights) {
+    call.Expect(*kept.router_weights, [&op] { return op.mutable_grad_router_weights_to(); }, gpu);
+  }
   if (options.skip_grad_input) {
     op.set_skip_grad_input(true);
   } else if (options.grad_input_to) {
@@ -96,6 +100,8 @@ absl::Status Decode(const v1::BackwardResponse& from, const Chain& chain,
     }
     ABSL_RETURN_IF_ERROR(ReceiveIfAny(bias, transfer, to.gradients[i].bias));
   }
+  ABSL_RETURN_IF_ERROR(
+      ReceiveIfAny(from.grad_router_weights(), transfer, to.grad_router_weights, gpu));
   if (options.grad_input_to) return absl::OkStatus();
   return ReceiveIfAny(from.grad_input(), transfer, to.grad_input, gpu);
 }

@@ -92,8 +92,8 @@ absl::Status ForEachCall(
   for (const Cost& cost : costs) {
     if (const uint64_t fixed = std::max(cost.request.fixed, cost.response.fixed); fixed > room) {
       return absl::ResourceExhaustedError(absl::StrCat(
-          "what cannot travel through a buffer (names, shapes, given scales, the gradients of "
-          "biases and norms) takes ",
+          "what cannot travel through a buffer (names, shapes, given scales, choices of experts, "
+          "the gradients of biases and norms) takes ",
           fixed, " bytes, but a message has room for ", room, "; raise --max_message_bytes"));
     }
   }

@@ -1,5 +1,6 @@
 #include "client/cpp/chain.h"
 
+#include <algorithm>
 #include <utility>
 #include <variant>
 
@@ -59,10 +60,12 @@ absl::StatusOr<std::optional<Timing>> PassRun::Make(
   constexpr uint64_t kTimingBytesPerStage = 2048;
   request_.set_report_timing(timed);
   if (timed) call_.ExpectBytes(chain.stages.size() * kTimingBytesPerStage);
-  // A layer records up to two amaxes, each under a slot that has the layer's name in it.
+  // A layer, or each expert of a stack, records up to two amaxes. Their slots have its name in
+  // them.
   constexpr uint64_t kObservationOverhead = 32;
   for (const Linear& layer : chain.layers) {
-    call_.ExpectBytes(2 * (layer.name().size() + kObservationOverhead));
+    call_.ExpectBytes(2 * std::max<int64_t>(layer.experts(), 1) *
+                      (layer.name().size() + kObservationOverhead));
   }
   std::optional<Timing> timing;
   ABSL_RETURN_IF_ERROR(call_.Make(

@@ -1,10 +1,12 @@
-// What the passes of a Block and of a Linear share. A Linear is a chain of one stage.
+// What the passes of a Block, a Linear and Experts share. A Linear is a chain of one stage, and
+// Experts are a chain of two stacks.
 
 #ifndef FP8D_CLIENT_CPP_CHAIN_H_
 #define FP8D_CLIENT_CPP_CHAIN_H_
 
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -14,6 +16,7 @@
 #include "client/cpp/call.h"
 #include "client/cpp/session_state.h"
 #include "fp8d/block.h"
+#include "fp8d/experts.h"
 #include "fp8d/pass.h"
 
 namespace fp8d::client::internal {
@@ -37,13 +40,21 @@ struct Chain {
   std::string outline;
 };
 
+// What a forward pass of Experts has beside its input.
+struct Routing {
+  Activation activation;
+  std::span<const int64_t> choices;
+  const Operand& router_weights;
+};
+
 // What a stage takes as its input, and as its output's gradient.
 Strides StridesFor(const Stage& stage);
 
 // What a Handle holds.
 struct Kept {
   // Chooses a name that no other pass has, in this process or in another.
-  static Handle NewHandle(const Chain& chain, const TensorType& input, const Origin& origin);
+  static Handle NewHandle(const Chain& chain, const TensorType& input, const Routing* routing,
+                          const Origin& origin);
   // Null for an empty handle.
   static const Kept* In(const Handle& handle) { return handle.kept_.get(); }
   // Empties a handle whose contents the server has used up.
@@ -56,10 +67,14 @@ struct Kept {
   TensorType input;
   // Of the server's handle.
   std::string name;
+  // Only for Experts.
+  std::optional<TensorType> router_weights;
 };
 
+// `routing` is null unless the chain is that of Experts.
 absl::StatusOr<ForwardResult> Forward(const Chain& chain, const Operand& input,
-                                      const ForwardOptions& options);
+                                      const ForwardOptions& options,
+                                      const Routing* routing = nullptr);
 absl::StatusOr<BackwardResult> Backward(const Chain& chain, Handle& handle,
                                         const Operand& grad_output, const BackwardOptions& options);
 

@@ -1,5 +1,6 @@
 #include <cstdint>
 #include <optional>
+#include <string_view>
 #include <variant>
 
 #include "absl/status/status_macros.h"
@@ -34,6 +35,16 @@ void EncodeBlock(const Chain& chain, Call& call, v1::ForwardRequest& to) {
   }
 }
 
+void EncodeExperts(const Chain& chain, const Routing& routing, Call& call, v1::RoutedExperts& to) {
+  to.set_gate_up(chain.layers.front().name());
+  to.set_down(chain.layers.back().name());
+  to.set_activation(ToProto(routing.activation));
+  to.set_choices(std::string_view(reinterpret_cast<const char*>(routing.choices.data()),
+                                  routing.choices.size_bytes()));
+  call.Send("router_weights", routing.router_weights, Strides::kRowsOrColumns,
+            *to.mutable_router_weights());
+}
+
 Shape OutputShape(const Chain& chain, Shape shape) {
   // The server refuses an input with no dimensions.
   if (shape.empty()) return shape;
@@ -45,7 +56,7 @@ Shape OutputShape(const Chain& chain, Shape shape) {
 }
 
 absl::StatusOr<ForwardResult> ForwardOn(Origin& origin, const Chain& chain, const Operand& input,
-                                        const ForwardOptions& options) {
+                                        const ForwardOptions& options, const Routing* routing) {
   ABSL_RETURN_IF_ERROR(chain.Restore(origin));
   const TensorType given = TensorType::Of(input);
   PassRun run(*chain.session, origin);
@@ -55,11 +66,13 @@ absl::StatusOr<ForwardResult> ForwardOn(Origin& origin, const Chain& chain, cons
   ForwardResult result;
   if (options.keep) {
     // Made first, so that a pass whose answer is lost still drops what it kept.
-    result.handle = Kept::NewHandle(chain, given, origin);
+    result.handle = Kept::NewHandle(chain, given, routing, origin);
     op.set_keep_as(Kept::In(result.handle)->name);
   }
   call.Send("input", input, StridesFor(chain.stages.front()), *op.mutable_input());
-  if (chain.is_one_layer()) {
+  if (routing != nullptr) {
+    EncodeExperts(chain, *routing, call, *op.mutable_experts());
+  } else if (chain.is_one_layer()) {
     op.set_layer(chain.layers.front().name());
   } else {
     EncodeBlock(chain, call, op);
@@ -89,9 +102,9 @@ absl::StatusOr<ForwardResult> ForwardOn(Origin& origin, const Chain& chain, cons
 }  // namespace
 
 absl::StatusOr<ForwardResult> Forward(const Chain& chain, const Operand& input,
-                                      const ForwardOptions& options) {
+                                      const ForwardOptions& options, const Routing* routing) {
   return chain.session->Run(
-      [&](Origin& origin) { return ForwardOn(origin, chain, input, options); });
+      [&](Origin& origin) { return ForwardOn(origin, chain, input, options, routing); });
 }
 
 }  // namespace fp8d::client::internal

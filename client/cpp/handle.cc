@@ -46,13 +46,14 @@ void internal::Kept::Forget(Handle& handle) {
 }
 
 Handle internal::Kept::NewHandle(const Chain& chain, const TensorType& input,
-                                 const Origin& origin) {
+                                 const Routing* routing, const Origin& origin) {
   static std::atomic<uint64_t> next = [] {
     std::random_device random;
     return std::uniform_int_distribution<uint64_t>()(random);
   }();
   Kept kept{chain.session, origin.connection(), chain.outline, input,
             absl::StrCat(absl::Hex(next++))};
+  if (routing != nullptr) kept.router_weights = TensorType::Of(routing->router_weights);
   chain.session->ledger().AddHandle(kept.name);
   Handle handle;
   handle.kept_ = std::make_unique<const Kept>(std::move(kept));

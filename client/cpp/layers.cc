@@ -17,7 +17,8 @@ namespace {
 
 bool IsWhole(const Weights& weights, const LayerInfo& info) {
   return weights.weight && weights.bias.has_value() == info.has_bias &&
-         TensorType::Of(*weights.weight).shape == Shape{info.out_features, info.in_features};
+         TensorType::Of(*weights.weight).shape ==
+             WeightShape(info.experts, info.out_features, info.in_features);
 }
 
 Weights CopiesOf(const LayerRecord& layer) {

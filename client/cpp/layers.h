@@ -14,6 +14,11 @@
 
 namespace fp8d::client::internal {
 
+// `experts` is 0 unless the layer is a stack.
+inline Shape WeightShape(int64_t experts, int64_t out_features, int64_t in_features) {
+  return experts > 0 ? Shape{experts, out_features, in_features} : Shape{out_features, in_features};
+}
+
 // For one operation, inside the session's gate.
 class Layers {
  public:

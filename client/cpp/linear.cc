@@ -24,7 +24,8 @@ Linear::Linear(std::shared_ptr<internal::SessionState> session, const LayerInfo&
       name_(info.name),
       in_features_(info.in_features),
       out_features_(info.out_features),
-      has_bias_(info.has_bias) {}
+      has_bias_(info.has_bias),
+      experts_(info.experts) {}
 
 absl::StatusOr<ForwardResult> Linear::Forward(const Operand& input,
                                               const ForwardOptions& options) const {
@@ -66,7 +67,7 @@ absl::StatusOr<StoredWeights> Linear::GetWeights() const {
     request.set_layer(name_);
     Call call(origin);
     // Only the server knows their types, so this allows for the widest.
-    call.Expect({DType::kFp32, {out_features_, in_features_}},
+    call.Expect({DType::kFp32, internal::WeightShape(experts_, out_features_, in_features_)},
                 [&] { return request.mutable_weight_to(); });
     if (has_bias_) call.ExpectInline({DType::kFp32, {out_features_}});
     StoredWeights result;

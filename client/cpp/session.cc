@@ -141,6 +141,21 @@ absl::StatusOr<Block> Session::CreateBlock(absl::Span<const Stage> stages) const
   return Block(std::make_shared<const internal::Chain>(std::move(chain)));
 }
 
+absl::StatusOr<Experts> Session::CreateExperts(const Linear& gate_up, const Linear& down,
+                                               Activation activation) const {
+  const Shape first =
+      internal::WeightShape(gate_up.experts(), gate_up.out_features(), gate_up.in_features());
+  const Shape second =
+      internal::WeightShape(down.experts(), down.out_features(), down.in_features());
+  if (first != Shape{down.experts(), 2 * down.in_features(), down.out_features()}) {
+    return absl::InvalidArgumentError(absl::StrCat(
+        "gate_up is ", ToString(first), " and down is ", ToString(second),
+        ", but they must be [experts, 2 * hidden, width] and [experts, width, hidden]"));
+  }
+  ABSL_ASSIGN_OR_RETURN(const Block block, CreateBlock({gate_up, down}));
+  return Experts(block.chain_, activation);
+}
+
 absl::StatusOr<uint64_t> Session::DropHandles() const {
   v1::DropHandlesRequest request;
   request.set_session_id(id());

@@ -126,7 +126,8 @@ LayerInfo FromProto(const v1::Layer& proto) {
                       .fast_output = options.fast_output(),
                       .fast_grad_input = options.fast_grad_input(),
                       .fast_grad_weight = options.fast_grad_weight(),
-                      .guard = options.guard()}};
+                      .guard = options.guard()},
+          .experts = proto.experts()};
 }
 
 SessionDetails FromProto(const v1::GetSessionResponse& proto) {

@@ -6,6 +6,7 @@
 #include <cstddef>
 
 #include "absl/status/status.h"
+#include "fp8d/experts.h"
 #include "fp8d/info.h"
 #include "fp8d/pass.h"
 #include "fp8d/quantize.h"
@@ -14,6 +15,7 @@
 namespace fp8d::client::internal {
 
 // The public enumerators have the numbers of the wire's.
+inline v1::Activation ToProto(Activation value) { return static_cast<v1::Activation>(value); }
 inline v1::DataType ToProto(DType value) { return static_cast<v1::DataType>(value); }
 inline v1::Format ToProto(Format value) { return static_cast<v1::Format>(value); }
 inline v1::Granularity ToProto(Granularity value) { return static_cast<v1::Granularity>(value); }

@@ -8,6 +8,7 @@
 #include <functional>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -103,6 +104,11 @@ struct Observation {
 };
 
 struct LayerInfo {
+  Shape weight_shape() const {
+    return experts > 0 ? Shape{experts, out_features, in_features}
+                       : Shape{out_features, in_features};
+  }
+
   std::string name;
   Recipe recipe = Recipe::kDelayed;
   // With none empty.
@@ -113,6 +119,8 @@ struct LayerInfo {
   DType weight_dtype = DType::kFp32;
   uint64_t weight_version = 0;
   uint64_t weight_id = 0;
+  // 0 unless it is a stack.
+  int64_t experts = 0;
 };
 
 enum class BufferKind : uint8_t { kPrivate, kSharedHost, kSharedCuda };
@@ -129,6 +137,14 @@ struct BlockPart {
   // A string is a layer's name.
   std::variant<std::string, Norm, SwiGlu> kind;
   std::optional<size_t> residual_from;
+};
+
+struct RoutedExperts {
+  std::string gate_up;
+  std::string down;
+  Activation activation = Activation::kSilu;
+  Tensor router_weights;
+  absl::Cord choices;
 };
 
 struct WeightGradientOutput {
@@ -224,6 +240,17 @@ struct GetWeights {
 };
 
 struct Forward {
+  // The names of those that it runs, in order.
+  std::vector<std::string_view> layers() const {
+    std::vector<std::string_view> names;
+    if (!layer.empty()) names.push_back(layer);
+    for (const BlockPart& part : block) {
+      if (const auto* name = std::get_if<std::string>(&part.kind)) names.push_back(*name);
+    }
+    if (experts) names.insert(names.end(), {experts->gate_up, experts->down});
+    return names;
+  }
+
   std::string layer;
   Tensor input;
   ProducerSpec producer;
@@ -235,6 +262,7 @@ struct Forward {
   std::vector<BlockPart> block;
   std::vector<uint64_t> weight_ids;
   bool sample_health = false;
+  std::optional<RoutedExperts> experts;
   struct Result {
     Tensor output;
     std::optional<Tensor> residual_sum;
@@ -256,6 +284,7 @@ struct Backward {
   Destination grad_weight_to;
   std::vector<WeightGradientOutput> grad_weights;
   bool sample_health = false;
+  Destination grad_router_weights_to;
   struct Result {
     std::optional<Tensor> grad_input;
     Parameters layer;
@@ -264,6 +293,7 @@ struct Backward {
     Counts counts;
     std::vector<Observation> recorded;
     std::vector<Parameters> parts;
+    std::optional<Tensor> grad_router_weights;
   };
 };
 

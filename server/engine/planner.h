@@ -74,6 +74,8 @@ struct SessionEdits {
   std::vector<std::string> summed;
   // What the records of new layers count against --max_scaling_bytes.
   uint64_t new_record_bytes = 0;
+  // Each takes host memory, as a slot does, but only a few bytes of the request.
+  uint64_t expert_operands = 0;
   // What its casts have found, and any report of a trainer's.
   std::vector<OperandHealth> health;
   std::vector<OperandHealth> trainers_worst;

@@ -59,15 +59,29 @@ struct Detach {
   void operator()(op::GetWeights::Result& r) const { All(r.parameters); }
   void operator()(op::Forward::Result& r) const { All(r.output, r.residual_sum); }
   void operator()(op::Backward::Result& r) const {
-    All(r.grad_input, r.layer, r.norm, r.through_norm, r.parts);
+    All(r.grad_input, r.layer, r.norm, r.through_norm, r.parts, r.grad_router_weights);
   }
   void operator()(op::FetchGradients::Result& r) const { All(r.gradients); }
   void operator()(auto& /*without_tensors*/) const {}
 };
 
+// A pass of experts lists thousands of slots.
+uint64_t RecordedBytes(const Result& result) {
+  uint64_t bytes = 0;
+  std::visit(
+      [&](const auto& pass) {
+        if constexpr (requires { pass.recorded; }) {
+          for (const Observation& seen : pass.recorded) bytes += sizeof seen + seen.slot.size();
+        }
+      },
+      result);
+  return bytes;
+}
+
 // Null if there is no room.
 std::shared_ptr<const Outcome> Keep(const Outcome& outcome, ReplyBudget& budget) {
-  const uint64_t bytes = outcome.bytes_out + kResultBytes * outcome.results.size();
+  uint64_t bytes = outcome.bytes_out;
+  for (const Result& result : outcome.results) bytes += kResultBytes + RecordedBytes(result);
   if (budget.used.fetch_add(bytes) + bytes > budget.limit) {
     budget.used -= bytes;
     return nullptr;

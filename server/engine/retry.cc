@@ -15,10 +15,7 @@ absl::Status CheckRepeatable(const Call& call) {
   // Each returns what stands in the way, or nothing.
   const auto check = absl::Overload{
       [&](const op::Forward& op) -> std::string_view {
-        read_layers.insert(op.layer);
-        for (const BlockPart& part : op.block) {
-          if (const auto* layer = std::get_if<std::string>(&part.kind)) read_layers.insert(*layer);
-        }
+        for (const std::string_view layer : op.layers()) read_layers.insert(layer);
         own_handles.insert(op.keep_as);
         return "";
       },

@@ -188,8 +188,10 @@ class Metrics::Impl final : public prometheus::Collectable {
   // Both make the series that do not exist yet.
   KernelSeries SeriesOf(std::string_view kernel, const std::string& device) {
     const prometheus::Labels labels = {{"kernel", std::string(kernel)}, {"device", device}};
+    const bool is_product =
+        kernel == Name(Kernel::kMatmul) || kernel == Name(Kernel::kGroupedMatmul);
     return {&kernel_seconds.Add(labels, Buckets()), &kernel_bytes.Add(labels),
-            kernel == Name(Kernel::kMatmul) ? &kernel_flops.Add(labels) : nullptr};
+            is_product ? &kernel_flops.Add(labels) : nullptr};
   }
   CastSeries CastSeriesOf(const prometheus::Labels& labels) {
     return {elements.Add(labels), nonfinite.Add(labels), clipped.Add(labels), recasts.Add(labels)};

@@ -89,6 +89,15 @@ absl::StatusOr<BlockPart> DecodePart(const v1::BlockPart& wire) {
   return part;
 }
 
+absl::StatusOr<RoutedExperts> DecodeExperts(const v1::RoutedExperts& wire) {
+  RoutedExperts experts{.gate_up = wire.gate_up(), .down = wire.down(), .choices = wire.choices()};
+  ABSL_ASSIGN_OR_RETURN(experts.activation, kActivations.Decode(wire.activation()));
+  ABSL_ASSIGN_OR_RETURN(experts.router_weights,
+                        DecodeTensor(wire.has_router_weights(), wire.router_weights()),
+                        In(_, "router_weights"));
+  return experts;
+}
+
 absl::StatusOr<QuantizeItem> DecodeItem(const v1::QuantizeItem& wire) {
   QuantizeItem item{
       .name = wire.name(),
@@ -265,6 +274,9 @@ absl::StatusOr<op::Forward> Decode(const v1::ForwardRequest& request) {
     ABSL_ASSIGN_OR_RETURN(BlockPart part, DecodePart(wire), In(_, PartLabel(op.block.size())));
     op.block.push_back(std::move(part));
   }
+  if (request.has_experts()) {
+    ABSL_ASSIGN_OR_RETURN(op.experts, DecodeExperts(request.experts()));
+  }
   return op;
 }
 
@@ -275,7 +287,9 @@ absl::StatusOr<op::Backward> Decode(const v1::BackwardRequest& request) {
       .skip_grad_input = request.skip_grad_input(),
       .grad_input_to = DecodeDestination(request.has_grad_input_to(), request.grad_input_to()),
       .grad_weight_to = DecodeDestination(request.has_grad_weight_to(), request.grad_weight_to()),
-      .sample_health = request.sample_health()};
+      .sample_health = request.sample_health(),
+      .grad_router_weights_to = DecodeDestination(request.has_grad_router_weights_to(),
+                                                  request.grad_router_weights_to())};
   ABSL_ASSIGN_OR_RETURN(op.grad_output,
                         DecodeTensor(request.has_grad_output(), request.grad_output()),
                         In(_, "grad_output"));

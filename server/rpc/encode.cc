@@ -65,6 +65,7 @@ void EncodeLayer(const LayerInfo& layer, v1::Layer* wire) {
   wire->set_recipe(kRecipes.Encode(layer.recipe));
   wire->set_in_features(layer.in_features);
   wire->set_out_features(layer.out_features);
+  wire->set_experts(layer.experts);
   wire->set_has_bias(layer.has_bias);
   wire->set_weight_version(layer.weight_version);
   wire->set_weight_id(layer.weight_id);
@@ -211,7 +212,7 @@ void Encode(const Result& result, v1::ForwardResponse& response) {
 }
 
 void Encode(const Result& result, v1::BackwardResponse& response) {
-  const auto& [grad_input, layer, norm, through_norm, counts, recorded, parts] =
+  const auto& [grad_input, layer, norm, through_norm, counts, recorded, parts, grad_router] =
       std::get<op::Backward::Result>(result);
   if (grad_input) EncodeTensor(*grad_input, response.mutable_grad_input());
   EncodeGradients(layer, response);
@@ -219,6 +220,7 @@ void Encode(const Result& result, v1::BackwardResponse& response) {
   if (through_norm.weight || through_norm.bias)
     EncodeParameters(through_norm, response.mutable_through_norm());
   for (const Parameters& part : parts) EncodeParameters(part, response.add_parts());
+  if (grad_router) EncodeTensor(*grad_router, response.mutable_grad_router_weights());
   EncodeCounts(counts, response);
   response.set_recasts(counts.recasts);
   EncodeRecorded(recorded, response);

@@ -97,6 +97,14 @@ inline constexpr auto kNormKinds =
                                                    {v1::NORM_KIND_RMS, Producer::kRmsNorm},
                                                });
 
+inline constexpr auto kActivations = Table<v1::Activation, Activation>(
+    "activation", {
+                      {v1::ACTIVATION_UNSPECIFIED, Activation::kSilu},
+                      {v1::ACTIVATION_SILU, Activation::kSilu},
+                      {v1::ACTIVATION_GELU, Activation::kGelu},
+                      {v1::ACTIVATION_GELU_TANH, Activation::kGeluTanh},
+                  });
+
 inline constexpr auto kAlgorithms = Table<v1::AmaxAlgorithm, AmaxAlgorithm>(
     "algorithm", {
                      {v1::AMAX_ALGORITHM_UNSPECIFIED, AmaxAlgorithm::kMax},

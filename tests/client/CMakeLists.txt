@@ -1,7 +1,7 @@
 fp8d_test(client_test
-  SOURCES async_test.cc block_test.cc cast_test.cc fallback_test.cc linear_test.cc paths_test.cc
-          reconnect_test.cc replicas_test.cc segment_test.cc session_test.cc tensor_test.cc
-          transport_test.cc
+  SOURCES async_test.cc block_test.cc cast_test.cc experts_test.cc fallback_test.cc linear_test.cc
+          paths_test.cc reconnect_test.cc replicas_test.cc segment_test.cc session_test.cc
+          tensor_test.cc transport_test.cc
   LIBRARIES fp8d_client fp8d_proto fp8d_server)
 
 fp8d_test(fp8ctl_files_test

@@ -1,6 +1,9 @@
 #include "tests/fuzz/request_maker.h"
 
+#include <cstdint>
+#include <string_view>
 #include <utility>
+#include <vector>
 
 #include "tests/fuzz/vandal.h"
 
@@ -131,6 +134,24 @@ v1::CreateLayerRequest RequestMaker::CreateLayer() {
   return request;
 }
 
+std::array<v1::CreateLayerRequest, 2> RequestMaker::CreateStacks() {
+  const int64_t count = 1 + choices_.Below(2);
+  const int64_t width = choices_.Among({16, 32, 144});
+  const int64_t hidden = choices_.Among({16, 32});
+  v1::CreateLayerRequest shared;
+  shared.set_recipe(
+      choices_.Among({v1::RECIPE_DELAYED, v1::RECIPE_TENSORWISE, v1::RECIPE_BLOCKWISE}));
+  shared.mutable_options()->set_guard(!choices_.OneIn(4));
+  const auto stack = [&](const std::string& name, const Dims& shape) {
+    v1::CreateLayerRequest request = shared;
+    request.set_name(name);
+    layers_.emplace(name, shape);
+    tensors_.Any(tensors_.WideType(), shape, *request.mutable_weight());
+    return request;
+  };
+  return {stack("gate_up", {count, 2 * hidden, width}), stack("down", {count, width, hidden})};
+}
+
 void RequestMaker::Make(v1::SetWeightsRequest& request) {
   request.set_layer(LayerName());
   const Dims& shape = layers_.at(request.layer());
@@ -184,8 +205,40 @@ RequestMaker::Pass RequestMaker::MakeBlock(v1::ForwardRequest& request) {
   return pass;
 }
 
+RequestMaker::Pass RequestMaker::MakeExperts(v1::ForwardRequest& request) {
+  const Dims& down = layers_.at("down");
+  Dims shape = Batch(down[1]);
+  const Pass pass{.input = shape,
+                  .output = shape,
+                  .dtype = tensors_.WideType(),
+                  .block_layers = 2,
+                  .has_experts = true};
+  tensors_.Any(pass.dtype, shape, *request.mutable_input());
+  v1::RoutedExperts& experts = *request.mutable_experts();
+  experts.set_gate_up("gate_up");
+  experts.set_down("down");
+  experts.set_activation(choices_.UpTo(v1::Activation_MAX));
+  shape.back() = 1 + choices_.Below(3);
+  tensors_.Any(tensors_.WideType(), shape, *experts.mutable_router_weights());
+  std::vector<int64_t> numbers(RowsOf(shape) * shape.back());
+  const int period = 1 + choices_.Below(8);
+  for (size_t i = 0; i < numbers.size(); ++i)
+    numbers[i] = static_cast<int64_t>(i / period) % down[0];
+  if (!numbers.empty() && choices_.OneIn(8)) {
+    numbers.back() = choices_.Among<int64_t>({-1, down[0], int64_t{1} << 32, INT64_MIN});
+  }
+  experts.set_choices(std::string_view(reinterpret_cast<const char*>(numbers.data()),
+                                       numbers.size() * sizeof(int64_t)));
+  return pass;
+}
+
 void RequestMaker::Make(v1::ForwardRequest& request) {
-  Pass pass = choices_.OneIn(3) ? MakeBlock(request) : MakeStage(request);
+  Pass pass;
+  if (layers_.contains("down") && !choices_.OneIn(4)) {
+    pass = MakeExperts(request);
+  } else {
+    pass = choices_.OneIn(3) ? MakeBlock(request) : MakeStage(request);
+  }
   request.set_output_dtype(choices_.UpTo(v1::DATA_TYPE_FP16));
   request.set_return_residual_sum(request.norm().has_residual() && choices_.OneIn(2));
   if (tensors_.Stays()) tensors_.Destination(*request.mutable_output_to());
@@ -207,6 +260,8 @@ void RequestMaker::MakeBlockBackward(const Pass& pass, v1::BackwardRequest& requ
       if (tensors_.Stays()) tensors_.Destination(*output.mutable_to());
     }
   }
+  if (pass.has_experts && tensors_.Stays())
+    tensors_.Destination(*request.mutable_grad_router_weights_to());
   if (choices_.OneIn(4)) return request.set_skip_grad_input(true);
   if (tensors_.Stays()) tensors_.Destination(*request.mutable_grad_input_to());
 }

@@ -1,6 +1,7 @@
 #ifndef FP8D_TESTS_FUZZ_REQUEST_MAKER_H_
 #define FP8D_TESTS_FUZZ_REQUEST_MAKER_H_
 
+#include <array>
 #include <map>
 #include <optional>
 #include <string>
@@ -17,6 +18,8 @@ class RequestMaker {
   RequestMaker(Choices& choices, TensorMaker& tensors) : choices_(choices), tensors_(tensors) {}
 
   v1::CreateLayerRequest CreateLayer();
+  // The two layers of some experts, which Run() then uses.
+  std::array<v1::CreateLayerRequest, 2> CreateStacks();
   v1::RunRequest Run();
   std::string LayerName();
 
@@ -30,6 +33,7 @@ class RequestMaker {
     bool has_producer = false;
     // Set for a block: the number of its layers.
     std::optional<int> block_layers;
+    bool has_experts = false;
   };
 
   std::string Name() { return choices_.Among({"a", "b", "c"}); }
@@ -53,13 +57,14 @@ class RequestMaker {
   // Each fills in the input and what runs on it.
   Pass MakeStage(v1::ForwardRequest& request);
   Pass MakeBlock(v1::ForwardRequest& request);
+  Pass MakeExperts(v1::ForwardRequest& request);
   void MakeBlockBackward(const Pass& pass, v1::BackwardRequest& request);
 
   Choices& choices_;
   TensorMaker& tensors_;
   const int64_t height_ = tensors_.Dimension();
   const int64_t width_ = tensors_.Dimension();
-  // Each layer's [N, K].
+  // Each layer's [N, K], or a stack's [experts, N, K].
   std::map<std::string, Dims> layers_;
   std::map<std::string, Pass> passes_;
 };

@@ -56,6 +56,9 @@ class Conversation {
     fingerprint_ = TakeFingerprint();
     if (choices_.OneIn(3)) CreateBuffer();
     if (choices_.OneIn(2)) Send<v1::CreateLayerResponse>(maker_.CreateLayer());
+    if (choices_.OneIn(6)) {
+      for (auto& stack : maker_.CreateStacks()) Send<v1::CreateLayerResponse>(std::move(stack));
+    }
     for (int i = 0; i < kMostCalls && (i == 0 || !choices_.empty()); ++i) SendAny();
     rig_.Export(id_);
     rig_.Close(id_);

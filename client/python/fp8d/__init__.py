@@ -29,6 +29,7 @@ from fp8d._errors import (
     UnauthenticatedError,
     UnavailableError,
 )
+from fp8d._experts import Experts, ExpertsGradients
 from fp8d._info import Device, LayerInfo, Limits, OperandHealth, ServerInfo, SessionInfo, Slot
 from fp8d._linear import Linear
 from fp8d._producers import BLOCK_INPUT, LayerNorm, RMSNorm, SwiGLU
@@ -48,6 +49,8 @@ __all__ = [
     "DeadlineExceededError",
     "Device",
     "Error",
+    "Experts",
+    "ExpertsGradients",
     "FailedPreconditionError",
     "Gradients",
     "InvalidArgumentError",

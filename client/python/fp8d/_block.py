@@ -65,7 +65,7 @@ class Block(Chain):
         grad_dtype: object = None,
     ) -> BlockGradients:
         """As `Linear.backward`, for every layer. Norms' gradients are always returned, in FP32."""
-        dx, pairs = self._backward(dy, handle, accumulate, grad_input, grad_weight, grad_dtype)
+        dx, pairs, _ = self._backward(dy, handle, accumulate, grad_input, grad_weight, grad_dtype)
         parts = zip(self.parts, pairs, strict=True)
         return BlockGradients(dx, {part: p for part, p in parts if not isinstance(part, SwiGLU)})
 

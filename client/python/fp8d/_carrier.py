@@ -95,6 +95,9 @@ class Carrier:
     def put_inline(self, tensor: Tensor, message: tensor_pb2.Tensor) -> None:
         message.data = describe(tensor, message).host().array.tobytes()
 
+    def note_inline(self, size: int) -> None:
+        """Counts bytes of the request that are no tensor's."""
+
     def reserve(self, place: tensor_pb2.BufferRange, framework: Framework, *sizes: int) -> None:
         """Chooses a place for results of these sizes, end to end; if untouched, it means inline."""
 
@@ -142,7 +145,10 @@ class BufferCarrier(Carrier):
 
     def put_inline(self, tensor: Tensor, message: tensor_pb2.Tensor) -> None:
         super().put_inline(tensor, message)
-        self._inline_bytes += tensor.nbytes
+        self.note_inline(tensor.nbytes)
+
+    def note_inline(self, size: int) -> None:
+        self._inline_bytes += size
         if self._inline_bytes > self._capacity.bytes // 4:
             self._fullness = 1
 

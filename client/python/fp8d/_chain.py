@@ -1,4 +1,4 @@
-"""What layers and blocks share: a Forward and a Backward, joined by a handle."""
+"""What layers, blocks and experts share: a Forward and a Backward, joined by a handle."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from fp8d._handles import Handles
 from fp8d._home import in_open_step
 from fp8d._info import LayerInfo
 from fp8d._items import HandleDrop
-from fp8d._operations import Backward, Forward, WithDrops
+from fp8d._operations import Backward, Forward, Routing, WithDrops
 from fp8d._results import Parameters
 from fp8d._session_home import SessionHome
 from fp8d._tensors import DType, Spec, Tensor, float_type
@@ -85,7 +85,13 @@ class Chain(abc.ABC):
 
     @in_open_step
     def _forward(
-        self, x: TensorLike, out_dtype: object, record: bool, keep: bool, handle: str | None
+        self,
+        x: TensorLike,
+        out_dtype: object,
+        record: bool,
+        keep: bool,
+        handle: str | None,
+        routing: Routing | None = None,
     ) -> Array:
         owner = self._handles.owner
         keep = keep and record
@@ -103,6 +109,9 @@ class Chain(abc.ABC):
         on_server = self._handles.on_server(handle) if keep else ""
         forward = self._new_forward(source, dtype, on_server, framework, record)
         forward.weight_ids, forward.sample_health = self._weight_ids, self._samples_health
+        if routing:
+            forward.routing = routing
+            forward.kept = forward.kept._replace(router_weights=routing.weights.spec)
         self._need_layers()
         output = self._send("forward", layer_pb2.ForwardRequest, forward)
         if keep:
@@ -118,8 +127,8 @@ class Chain(abc.ABC):
         grad_input: bool,
         grad_weight: bool,
         grad_dtype: object,
-    ) -> tuple[Array, list[Parameters]]:
-        """Returns dX, and the gradients of the layer or of each part of the block."""
+    ) -> tuple[Array, list[Parameters], Array]:
+        """Returns dX, the layer's or each part's gradients, and that of any router weights."""
         owner = self._handles.owner
         if accumulate and not grad_weight:
             raise InvalidArgumentError(f"{owner}: accumulate=True needs grad_weight=True")
@@ -139,14 +148,13 @@ class Chain(abc.ABC):
             grad_input=grad_input,
             weight_gradient=mode,
             grad_weights=[
-                Spec(dtype or float_type(info.weight_dtype), (info.out_features, info.in_features))
-                for info in returned
+                Spec(dtype or float_type(info.weight_dtype), info.weight_shape) for info in returned
             ],
             framework=framework,
             sample_health=self._samples_health,
         )
         # A type that cannot be returned must fail before the call uses the handle up.
-        for spec in kept.input, *backward.grad_weights:
+        for spec in kept.input, kept.router_weights or kept.input, *backward.grad_weights:
             framework.native_type(spec.dtype)
         holdings, summed = self._home.holdings, self._layer_names if accumulate else ()
         if holdings.lost_sums:
@@ -164,7 +172,8 @@ class Chain(abc.ABC):
             holdings.sums.update(summed)
         self._handles.forget(handle)
         parts = [Parameters(*export_all(framework, pair)) for pair in gradients.parts]
-        return export_all(framework, [gradients.input])[0], parts
+        dx, router = export_all(framework, [gradients.input, gradients.router_weights])
+        return dx, parts, router
 
     def _counts(self) -> tuple[int, int, int]:
         if self._IS_BLOCK:

@@ -31,6 +31,7 @@ class Choices:
         return self._names.get(number, str(number))
 
 
+ACTIVATIONS = Choices("activation", layer_pb2.Activation.DESCRIPTOR)
 ALGORITHMS = Choices("algorithm", session_pb2.AmaxAlgorithm.DESCRIPTOR)
 DATA_TYPES = Choices("type", tensor_pb2.DataType.DESCRIPTOR)
 DEVICE_KINDS = Choices("device", run_pb2.DeviceKind.DESCRIPTOR)

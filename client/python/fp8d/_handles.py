@@ -20,6 +20,8 @@ class Kept(NamedTuple):
     # The last dimension of each part's output, which bounds the size of its gradients.
     widths: Sequence[int]
     starts_with_norm: bool = False
+    # Only for experts.
+    router_weights: Spec | None = None
 
 
 class Handles:

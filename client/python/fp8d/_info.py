@@ -125,6 +125,13 @@ class LayerInfo:
     fast_grad_input: bool
     fast_grad_weight: bool
     guard: bool
+    experts: int = 0
+    """Above 0 for a stack."""
+
+    @property
+    def weight_shape(self) -> tuple[int, ...]:
+        matrix = self.out_features, self.in_features
+        return (self.experts, *matrix) if self.experts else matrix
 
 
 def optional(message: Message, field: str) -> Any:

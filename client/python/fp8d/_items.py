@@ -183,7 +183,7 @@ class _ParameterQuery:
 
     @property
     def _shape(self) -> Shape:
-        return self.layer.out_features, self.layer.in_features
+        return self.layer.weight_shape
 
     def sizes(self) -> tuple[int, int]:
         sent = _request_bytes(self.layer.name)

@@ -84,7 +84,7 @@ class Linear(Chain):
             grad_weight: False skips dW and db.
             grad_dtype: The type of dW and db; the weight's by default. dX has the input's.
         """
-        dx, [layer] = self._backward(dy, handle, accumulate, grad_input, grad_weight, grad_dtype)
+        dx, [layer], _ = self._backward(dy, handle, accumulate, grad_input, grad_weight, grad_dtype)
         return Gradients(dx, *layer)
 
     @recovering
@@ -156,9 +156,9 @@ class Linear(Chain):
 
     def __repr__(self) -> str:
         info = self.info
-        return (
-            f"<fp8d.Linear {info.name!r} {info.in_features} -> {info.out_features} {info.recipe}>"
-        )
+        sizes = f"{info.in_features} -> {info.out_features}"
+        stack = f" for {info.experts} experts" if info.experts else ""
+        return f"<fp8d.Linear {info.name!r} {sizes} {info.recipe}{stack}>"
 
     def _layer_infos(self) -> list[LayerInfo]:
         return [self.info]

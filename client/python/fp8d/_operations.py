@@ -1,4 +1,4 @@
-"""Forward and Backward as transport items, for a layer or a block."""
+"""Forward and Backward as transport items, for a layer, a block or experts."""
 
 from __future__ import annotations
 
@@ -31,9 +31,18 @@ class BlockProducer(NamedTuple):
     adds_input: bool
 
 
+class Routing(NamedTuple):
+    """What a forward pass of experts has beside its input."""
+
+    activation: layer_pb2.Activation
+    # As int64.
+    choices: bytes
+    weights: Tensor
+
+
 @dataclass(slots=True)
 class Forward:
-    # A layer's name, or a block's parts with each layer as its name.
+    # A layer's name, or a block's parts with each layer as its name. With `routing`, two stacks.
     target: str | Sequence[str | BlockProducer]
     source: Tensor
     kept: Kept
@@ -41,9 +50,12 @@ class Forward:
     record: bool
     weight_ids: Sequence[int] = ()
     sample_health: bool = False
+    routing: Routing | None = None
 
     def sizes(self) -> tuple[int, int]:
         sent = ITEM_OVERHEAD + len(self.kept.handle.encode()) + _bytes(self.source.spec)
+        if self.routing:
+            sent += len(self.routing.choices) + _bytes(self.routing.weights.spec)
         for part in [self.target] if isinstance(self.target, str) else self.target:
             if isinstance(part, str):
                 sent += ITEM_OVERHEAD + len(part.encode())
@@ -57,7 +69,13 @@ class Forward:
         request.weight_ids.extend(self.weight_ids)
         request.sample_health = self.sample_health
         carrier.put(self.source, request.input)
-        if isinstance(self.target, str):
+        if routing := self.routing:
+            experts = request.experts
+            experts.gate_up, experts.down = map(str, self.target)
+            experts.activation, experts.choices = routing.activation, routing.choices
+            carrier.note_inline(len(routing.choices))
+            carrier.put(routing.weights, experts.router_weights)
+        elif isinstance(self.target, str):
             request.layer = self.target
         else:
             for part in self.target:
@@ -84,6 +102,8 @@ class PassGradients(NamedTuple):
     input: Tensor | None
     # One for a layer, and one for each part of a block.
     parts: list[Pair]
+    # Only for experts.
+    router_weights: Tensor | None
 
 
 @dataclass(slots=True, kw_only=True)
@@ -104,6 +124,8 @@ class Backward:
         # A part has at most two vectors: the gradients of a norm's weight and bias.
         received = sum(ITEM_OVERHEAD + 2 * inline_bytes(FP32, (width,)) for width in kept.widths)
         received += _bytes(*self.grad_weights) + self.grad_input * _bytes(kept.input)
+        if kept.router_weights:
+            received += _bytes(kept.router_weights)
         return sent + ITEM_OVERHEAD * len(kept.widths), received
 
     def write(self, request: layer_pb2.BackwardRequest, carrier: Carrier) -> None:
@@ -117,6 +139,8 @@ class Backward:
             request.grad_input_to.temporary = "dx"
         else:
             request.skip_grad_input = True
+        if router := self.kept.router_weights:
+            carrier.reserve(request.grad_router_weights_to, self.framework, router.nbytes)
         for spec in self.grad_weights:
             if self.is_block:
                 place = request.grad_weights.add(dtype=spec.dtype.number).to
@@ -133,7 +157,8 @@ class Backward:
         else:
             parts = [carrier.take_fields(response, "grad_weight", "grad_bias")]
         grad_input = carrier.take(response.grad_input) if self.grad_input else None
-        return response, PassGradients(grad_input, parts)
+        [router] = carrier.take_fields(response, "grad_router_weights")
+        return response, PassGradients(grad_input, parts, router)
 
 
 @dataclass(slots=True)

@@ -17,6 +17,7 @@ from fp8d._errors import (
     NotFoundError,
     UnavailableError,
 )
+from fp8d._experts import Experts
 from fp8d._frameworks import NUMPY, Framework, TensorLike, framework_of
 from fp8d._handles import Handles
 from fp8d._home import recovering
@@ -81,6 +82,8 @@ class Session(ScalingCalls):
     ) -> Linear:
         """Makes a layer from a weight [N, K] and a bias [N], which stay on the server.
 
+        A weight of [experts, N, K], with no bias, makes a stack for `experts`.
+
         Args:
             recipe: "delayed", "tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise" or "bf16".
             input_scaling, weight_scaling, grad_output_scaling: "delayed" or "dynamic", for one
@@ -122,6 +125,16 @@ class Session(ScalingCalls):
     def block(self, *parts: Part) -> Block:
         """Chains this session's layers, norms and SwiGLUs, to run in one round trip each way."""
         return Block(self._home, parts)
+
+    def experts(self, gate_up: Linear, down: Linear, activation: str = "silu") -> Experts:
+        """Joins two stacks, with one recipe and the same options, into a mixture of experts.
+
+        Args:
+            gate_up: Of [experts, 2 * hidden, width]. An expert's rows hold its gate first.
+            down: Of [experts, width, hidden].
+            activation: "silu", "gelu" or "gelu_tanh".
+        """
+        return Experts(self._home, gate_up, down, activation)
 
     def set_weights(self, updates: Mapping[Linear, Sequence[Any]]) -> None:
         """Sets many layers' weights in one call, or as few as their size allows.

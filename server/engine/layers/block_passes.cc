@@ -171,29 +171,13 @@ class BlockBackwardPlanner {
     if (op_.through || op_.defer_producer || op_.grad_residual) {
       return Invalid("it holds a block, which takes no through, defer_producer or grad_residual");
     }
-    if (op_.grad_weight_to) {
-      return Invalid("it holds a block, which takes grad_weights in place of grad_weight_to");
-    }
-    if (op_.grad_weights.empty()) return absl::OkStatus();
-    if (op_.weight_gradient != WeightGradient::kReturn) {
-      return Invalid("grad_weights is set, but no dW is returned");
-    }
-    if (op_.grad_weights.size() != kept_.layers.size()) {
-      return Invalid("grad_weights has ", op_.grad_weights.size(), " entries, but the block has ",
-                     kept_.layers.size(), " layers");
-    }
-    return absl::OkStatus();
+    return CheckGradWeights(op_, kept_.layers.size());
   }
 
   // `index` counts the block's layers.
   absl::StatusOr<PartBackward> PlanLayer(size_t index, int64_t rows, GradientOutputs& outputs) {
     ABSL_ASSIGN_OR_RETURN(const auto layer, layers_.ForBackward(kept_.layers[index]));
-    WeightGradientOutput returned;
-    if (!op_.grad_weights.empty()) returned = op_.grad_weights[index];
-    if (!returned.dtype) returned.dtype = op_.grad_weight_dtype;
-    if (returned.dtype && !IsWide(*returned.dtype)) {
-      return Invalid("its dtype in grad_weights must be fp32, bf16 or fp16");
-    }
+    ABSL_ASSIGN_OR_RETURN(const WeightGradientOutput returned, GradWeightOf(op_, index));
     PartBackward part;
     ABSL_ASSIGN_OR_RETURN(part.grad_output_scaling, layers_.GradOutputScaling(layer->info, rows));
     ABSL_ASSIGN_OR_RETURN(

@@ -3,12 +3,14 @@
 #ifndef FP8D_SERVER_ENGINE_LAYERS_LAYER_H_
 #define FP8D_SERVER_ENGINE_LAYERS_LAYER_H_
 
+#include <array>
 #include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "core/block.h"
+#include "core/experts.h"
 #include "core/linear.h"
 #include "core/producer.h"
 #include "server/engine/operations.h"
@@ -85,7 +87,8 @@ struct UsedLayer {
   std::weak_ptr<Region> weight;
 };
 
-// What a Forward keeps for its Backward: of its producer, its layer or both, or else of its block.
+// What a Forward keeps for its Backward: of its producer, its layer or both, or else of its block
+// or its experts.
 struct Handle {
   struct ProducerPart {
     SavedProducer saved;
@@ -106,12 +109,22 @@ struct Handle {
     Shape output_shape;
   };
 
-  // Of X, which is the producer's output and the layer's input; or of the block's input.
+  struct Routed {
+    SavedExperts saved;
+    // gate_up and down.
+    std::array<UsedLayer, 2> layers;
+    DType router_dtype;
+    Shape router_shape;
+  };
+
+  // Of X, which is the producer's output and the layer's input; or of the block's or experts'
+  // input.
   Shape shape;
   DType input_dtype;
   std::optional<ProducerPart> producer;
   std::optional<LayerPart> layer;
   std::optional<Block> block;
+  std::optional<Routed> experts;
 };
 
 }  // namespace fp8d

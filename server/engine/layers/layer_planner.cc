@@ -18,9 +18,53 @@ absl::StatusOr<Scaling> LayerPlanner::ScalingOf(const LayerInfo& layer, std::str
   return scaling;
 }
 
+absl::StatusOr<ExpertScaling> LayerPlanner::StackScaling(const LayerInfo& layer,
+                                                         std::string_view operand, bool delayed,
+                                                         const TensorRules& rules, int64_t elements,
+                                                         bool record) {
+  SessionEdits& session = planner_.session();
+  ABSL_RETURN_IF_ERROR(CheckLimit("operands of experts in the call",
+                                  session.expert_operands += layer.experts,
+                                  planner_.limits().max_slots, "max_slots"));
+  ExpertScaling scaling{.tallies = planner_.Accumulator(layer.experts * sizeof(Tally))};
+  const bool records = delayed && record && elements > 0;
+  if (delayed) {
+    std::vector<DelayedScale> scales(layer.experts);
+    for (int64_t expert = 0; expert < layer.experts; ++expert) {
+      ABSL_ASSIGN_OR_RETURN(scales[expert],
+                            session.scaling.Use(ExpertSlot(layer.name, expert, operand),
+                                                FormatOf(rules.direct.dtype), records));
+    }
+    scaling.stored = planner_.workspace().Input(absl::Cord(std::string_view(
+        reinterpret_cast<const char*>(scales.data()), scales.size() * sizeof(DelayedScale))));
+    scaling.recast = *layer.options.guard ? Recast::kIfMisfit : Recast::kIfNoScale;
+    scaling.margin = static_cast<uint8_t>(session.scaling.options().margin);
+  }
+  stack_casts_.emplace_back([&planner = planner_, layer, operand = std::string(operand),
+                             tallies = scaling.tallies, elements, records] {
+    Counts counts{.elements = static_cast<uint64_t>(elements)};
+    for (int64_t expert = 0; expert < layer.experts; ++expert) {
+      const auto& tally = planner.workspace().Read<Tally>(tallies + expert * sizeof(Tally));
+      counts += {.nonfinite = tally.nonfinite, .clipped = tally.clipped, .recasts = tally.recasts};
+      if (records && tally.amax > 0) {
+        planner.Record(ExpertSlot(layer.name, expert, operand), tally.amax);
+      }
+    }
+    planner.Count(counts);
+    // One entry for the whole stack, since no limit counts a session's health.
+    if (counts.recasts > 0 || counts.nonfinite > 0) {
+      planner.session().health.push_back(
+          {absl::StrCat(layer.name, "/", operand), {counts.recasts, counts.nonfinite}});
+    }
+    return counts;
+  });
+  return scaling;
+}
+
 absl::StatusOr<Linear> LayerPlanner::ForForward(const Layer& layer, int64_t rows, bool record,
                                                 bool keep) {
   const LayerInfo& info = layer.info;
+  if (info.experts > 0) return Invalid("it is a stack, which runs only as one of experts' layers");
   const RecipeRules rules = RulesOf(info.recipe);
   const bool records = record && rows > 0;
   // Without the weight's memory, which a handle must not hold.
@@ -90,8 +134,7 @@ absl::StatusOr<ParameterGradients> LayerPlanner::PlaceGradients(
   if (mode == WeightGradient::kAccumulate) return AddToSums(layer);
   const LayerInfo& info = layer.info;
   const DType dtype = returned.dtype.value_or(info.weight_dtype);
-  ABSL_ASSIGN_OR_RETURN(outputs.weight,
-                        planner_.Write(dtype, {info.out_features, info.in_features}, returned.to),
+  ABSL_ASSIGN_OR_RETURN(outputs.weight, planner_.Write(dtype, info.weight_shape(), returned.to),
                         In(_, field));
   if (!info.has_bias) return ParameterGradients{*outputs.weight};
   ABSL_ASSIGN_OR_RETURN(outputs.bias, planner_.Write(dtype, {info.out_features}));
@@ -139,10 +182,11 @@ PlannedOperation LayerPlanner::Finish(std::function<Result(Counts)> collect) && 
             }
           },
           [program, &planner = planner_, afterwards = std::move(afterwards_),
-           collect = std::move(collect)] {
+           stack_casts = std::move(stack_casts_), collect = std::move(collect)] {
             for (const auto& step : afterwards) step();
             Counts counts;
             program->ForEachCast([&](const CastPlan& cast) { counts += planner.Finish(cast); });
+            for (const auto& finish : stack_casts) counts += finish();
             return collect(counts);
           }};
 }
@@ -162,6 +206,35 @@ absl::StatusOr<std::shared_ptr<const Layer>> FindLayer(std::string_view name, Pl
 void ReplaceLayer(Layer layer, Planner& planner) {
   const auto shared = std::make_shared<const Layer>(std::move(layer));
   planner.session().layers.Set(shared->info.name, shared);
+}
+
+absl::Status CheckGradWeights(const op::Backward& op, size_t layers) {
+  if (op.grad_weight_to) {
+    return Invalid("it holds a block, which takes grad_weights in place of grad_weight_to");
+  }
+  if (op.grad_weights.empty()) return absl::OkStatus();
+  if (op.weight_gradient != WeightGradient::kReturn) {
+    return Invalid("grad_weights is set, but no dW is returned");
+  }
+  if (op.grad_weights.size() != layers) {
+    return Invalid("grad_weights has ", op.grad_weights.size(), " entries, but the block has ",
+                   layers, " layers");
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<WeightGradientOutput> GradWeightOf(const op::Backward& op, size_t layer) {
+  WeightGradientOutput returned;
+  if (!op.grad_weights.empty()) returned = op.grad_weights[layer];
+  if (!returned.dtype) returned.dtype = op.grad_weight_dtype;
+  if (returned.dtype && !IsWide(*returned.dtype)) {
+    return Invalid("its dtype in grad_weights must be fp32, bf16 or fp16");
+  }
+  return returned;
+}
+
+std::string ExpertSlot(std::string_view layer, int64_t expert, std::string_view operand) {
+  return absl::StrCat(layer, ".", expert, "/", operand);
 }
 
 absl::StatusOr<PlannedOperation> About(std::string_view kind, std::string_view name,

@@ -39,6 +39,11 @@ class LayerPlanner {
   // The layer that a forward pass used. FAILED_PRECONDITION if its weight has changed since.
   absl::StatusOr<std::shared_ptr<const Layer>> ForBackward(const UsedLayer& used);
   absl::StatusOr<Scaling> GradOutputScaling(const LayerInfo& layer, int64_t rows);
+  // For an operand of each expert of a stack. They have `elements` in all. With none, nothing is
+  // recorded, but the step must be right.
+  absl::StatusOr<ExpertScaling> StackScaling(const LayerInfo& layer, std::string_view operand,
+                                             bool delayed, const TensorRules& rules,
+                                             int64_t elements, bool record);
   // Where a layer's dW and db go. If they are returned, that is as `returned` says, which errors
   // call `field`, and they are noted in `outputs`.
   absl::StatusOr<ParameterGradients> PlaceGradients(const Layer& layer, WeightGradient mode,
@@ -65,11 +70,21 @@ class LayerPlanner {
   Program program_;
   // They run once the results are on the host.
   std::vector<std::function<void()>> afterwards_;
+  // So do these. Each records and counts what the cast of a stack's operand has found.
+  std::vector<std::function<Counts()>> stack_casts_;
 };
 
 // The layer of this name, as the call has left it so far.
 absl::StatusOr<std::shared_ptr<const Layer>> FindLayer(std::string_view name, Planner& planner);
 void ReplaceLayer(Layer layer, Planner& planner);
+
+// For a handle of several layers, as a block's is: checks where their dW are to go, and gives that
+// of one.
+absl::Status CheckGradWeights(const op::Backward& op, size_t layers);
+absl::StatusOr<WeightGradientOutput> GradWeightOf(const op::Backward& op, size_t layer);
+
+// The slot of an expert's operand, as in "moe.down_proj.17/input".
+std::string ExpertSlot(std::string_view layer, int64_t expert, std::string_view operand);
 
 // Names the layer or handle that an operation's error is about.
 absl::StatusOr<PlannedOperation> About(std::string_view kind, std::string_view name,

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "server/engine/layers/block_passes.h"
+#include "server/engine/layers/expert_passes.h"
 #include "server/engine/layers/layer_planner.h"
 #include "server/errors.h"
 
@@ -119,7 +120,8 @@ class BackwardPlanner {
     const std::string label = "through: handle " + Quote(through.handle);
     if (through.handle == op_.handle) return Invalid("through names this call's own handle");
     ABSL_ASSIGN_OR_RETURN(const auto next, UseUp(through.handle, planner_), In(_, label));
-    if (next->block) return Invalid(label, " holds a block, and not a producer alone");
+    if (next->block || next->experts)
+      return Invalid(label, " holds a block, and not a producer alone");
     if (next->layer) {
       return Invalid(label, " still has its layer; run its Backward with defer_producer first");
     }
@@ -192,6 +194,8 @@ absl::StatusOr<PlannedOperation> PlanHandle(const op::Backward& op, Planner& pla
   if (op.grad_weight_dtype && !IsWide(*op.grad_weight_dtype)) {
     return Invalid("grad_weight_dtype must be fp32, bf16 or fp16");
   }
+  if (handle->experts) return PlanExperts(op, *handle, planner);
+  if (op.grad_router_weights_to) return Invalid("grad_router_weights_to is only for experts");
   if (handle->block) return PlanBlock(op, *handle, planner);
   return BackwardPlanner(op, handle, planner).Plan();
 }

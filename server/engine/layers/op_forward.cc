@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "server/engine/layers/block_passes.h"
+#include "server/engine/layers/expert_passes.h"
 #include "server/engine/layers/layer_planner.h"
 #include "server/engine/read_source.h"
 #include "server/errors.h"
@@ -9,7 +10,7 @@
 namespace fp8d {
 namespace {
 
-// The checks that a layer and a block share.
+// The checks that a layer, a block and experts share.
 absl::Status CheckSharedOptions(const op::Forward& op, const Planner& planner) {
   if (op.output_dtype && !IsWide(*op.output_dtype)) {
     return Invalid("output_dtype must be fp32, bf16 or fp16");
@@ -21,7 +22,7 @@ absl::Status CheckSharedOptions(const op::Forward& op, const Planner& planner) {
   return session->handles.Find(op.keep_as) ? absl::OkStatus() : planner.CheckRoomForObject();
 }
 
-absl::Status CheckWeightId(const std::string& name, uint64_t expected, Planner& planner) {
+absl::Status CheckWeightId(std::string_view name, uint64_t expected, Planner& planner) {
   ABSL_ASSIGN_OR_RETURN(const auto layer, FindLayer(name, planner));
   if (layer->info.weight_id == expected) return absl::OkStatus();
   return WithReason("STALE_WEIGHTS", absl::FailedPreconditionError(
@@ -30,17 +31,13 @@ absl::Status CheckWeightId(const std::string& name, uint64_t expected, Planner& 
 
 absl::Status CheckWeightIds(const op::Forward& op, Planner& planner) {
   if (op.weight_ids.empty()) return absl::OkStatus();
-  std::vector<const std::string*> layers;
-  if (!op.layer.empty()) layers.push_back(&op.layer);
-  for (const BlockPart& part : op.block) {
-    if (const auto* name = std::get_if<std::string>(&part.kind)) layers.push_back(name);
-  }
+  const std::vector<std::string_view> layers = op.layers();
   if (layers.size() != op.weight_ids.size()) {
     return Invalid("weight_ids has ", op.weight_ids.size(), " ids for ", layers.size(), " layers");
   }
   for (size_t i = 0; i < layers.size(); ++i) {
     ABSL_RETURN_IF_ERROR(
-        In(CheckWeightId(*layers[i], op.weight_ids[i], planner), "layer " + Quote(*layers[i])));
+        In(CheckWeightId(layers[i], op.weight_ids[i], planner), "layer " + Quote(layers[i])));
   }
   return absl::OkStatus();
 }
@@ -145,9 +142,9 @@ class ForwardPlanner {
 
 absl::StatusOr<PlannedOperation> Plan(const op::Forward& op, Planner& planner) {
   ABSL_RETURN_IF_ERROR(CheckWeightIds(op, planner));
-  if (!op.block.empty()) {
+  if (op.experts || !op.block.empty()) {
     ABSL_RETURN_IF_ERROR(CheckSharedOptions(op, planner));
-    return PlanBlock(op, planner);
+    return op.experts ? PlanExperts(op, planner) : PlanBlock(op, planner);
   }
   return About("layer", op.layer, ForwardPlanner(op, planner).Plan());
 }

@@ -17,6 +17,7 @@ absl::StatusOr<Input> KeepWidened(const Layer& layer, const Input& payload, floa
   if (payload.dtype != DType::kE4M3) {
     return Invalid("weight_scale is given, so the weight must be e4m3, not ", Name(payload.dtype));
   }
+  if (layer.info.experts > 0) return Invalid("weight_scale is not for a stack");
   if (layer.info.recipe != Recipe::kDelayed && layer.info.recipe != Recipe::kTensorwise) {
     return Invalid("weight_scale needs the recipe delayed or tensorwise");
   }
@@ -45,7 +46,7 @@ absl::Status KeepParameters(Layer& layer, const Tensor* weight, const std::optio
     ABSL_ASSIGN_OR_RETURN(const Input input,
                           scale ? planner.Read(*weight) : planner.ReadWide(*weight),
                           In(_, "weight"));
-    if (const Shape shape = {info.out_features, info.in_features}; weight->shape != shape) {
+    if (const Shape shape = info.weight_shape(); weight->shape != shape) {
       return Invalid("weight: its shape is ", Describe(weight->shape), ", but must be ",
                      Describe(shape));
     }
@@ -88,6 +89,21 @@ absl::Status CheckWeightId(uint64_t weight_id, const LayerRecord* lost) {
                                    ", its last; restore that version, or set new weights"));
 }
 
+// For a weight of [experts, N, K].
+absl::Status CheckStack(const op::CreateLayer& op, const Planner& planner) {
+  const Shape& shape = op.weight.shape;
+  if (op.bias) return Invalid("a stack of experts has no bias");
+  if (shape[1] % kMatmulAlignment != 0 || shape[2] % kMatmulAlignment != 0) {
+    return Invalid("weight: its shape is ", Describe(shape),
+                   ", but a stack's N and K must be multiples of ", kMatmulAlignment);
+  }
+  // The largest sizes depend on which of the two layers it is, so Forward checks those.
+  ABSL_RETURN_IF_ERROR(
+      CheckExperts(op.recipe, shape[0], kMatmulAlignment, kMatmulAlignment, planner.backend()));
+  return In(ValidateName(ExpertSlot(op.name, shape[0] - 1, "grad_output"), planner.limits()),
+            "its longest slot");
+}
+
 absl::StatusOr<PlannedOperation> Create(const op::CreateLayer& op, Planner& planner) {
   ABSL_ASSIGN_OR_RETURN(SessionEdits * session, planner.RequireSession("a layer"));
   ABSL_RETURN_IF_ERROR(In(ValidateName(op.name, planner.limits()), "name"));
@@ -98,12 +114,16 @@ absl::StatusOr<PlannedOperation> Create(const op::CreateLayer& op, Planner& plan
   }
   ABSL_RETURN_IF_ERROR(planner.CheckRoomForObject());
   const Shape& shape = op.weight.shape;
-  if (shape.size() != 2 || shape[0] < 1 || shape[1] < 1) {
-    return Invalid("weight: it must have the shape [N, K], with N and K at least 1");
+  const bool is_stack = shape.size() == 3;
+  if ((shape.size() != 2 && !is_stack) || std::ranges::min(shape) < 1) {
+    return Invalid("weight: it must have the shape [N, K] or [experts, N, K], each at least 1");
   }
-  ABSL_RETURN_IF_ERROR(CheckRuns(op.recipe, planner.backend()));
+  ABSL_RETURN_IF_ERROR(is_stack ? CheckStack(op, planner)
+                                : CheckRuns(op.recipe, planner.backend()));
   ABSL_ASSIGN_OR_RETURN(const LayerOptions options, Complete(op.options, op.recipe));
-  Layer layer{.info = {op.name, op.recipe, options, shape[1], shape[0], op.bias.has_value()}};
+  Layer layer{.info = {op.name, op.recipe, options, shape.back(), shape[shape.size() - 2],
+                       op.bias.has_value()}};
+  if (is_stack) layer.info.experts = shape[0];
   const op::CreateLayer::Restore restore = op.restore.value_or(op::CreateLayer::Restore{});
   const LayerRecord* const lost = session->records.Find(op.name).get();
   const bool same_weights = restore.weight_id != 0;
@@ -148,9 +168,8 @@ struct ParameterOutputs {
                                                DType bias_dtype, const Destination& weight_to,
                                                Planner& planner) {
     ParameterOutputs outputs;
-    ABSL_ASSIGN_OR_RETURN(
-        outputs.weight,
-        planner.Write(weight_dtype, {info.out_features, info.in_features}, weight_to));
+    ABSL_ASSIGN_OR_RETURN(outputs.weight,
+                          planner.Write(weight_dtype, info.weight_shape(), weight_to));
     if (info.has_bias) {
       ABSL_ASSIGN_OR_RETURN(outputs.bias, planner.Write(bias_dtype, {info.out_features}));
     }
@@ -200,6 +219,7 @@ absl::StatusOr<PlannedOperation> Discard(const op::FetchGradients& op, Planner& 
 absl::StatusOr<PlannedOperation> Fetch(const op::FetchGradients& op, Planner& planner) {
   if (op.discard || op.discard_if_lost) return Discard(op, planner);
   ABSL_ASSIGN_OR_RETURN(const auto found, FindLayer(op.layer, planner));
+  if (found->info.experts > 0) return Invalid("it is a stack, which accumulates no gradients");
   ABSL_RETURN_IF_ERROR(found->sums.Check());
   Layer layer = *found;
   if (!IsWide(op.dtype)) return Invalid("dtype must be fp32, bf16 or fp16");

@@ -17,6 +17,7 @@
 #include "fp8d/async.h"          // IWYU pragma: export
 #include "fp8d/block.h"          // IWYU pragma: export
 #include "fp8d/dlpack.h"         // IWYU pragma: export
+#include "fp8d/experts.h"        // IWYU pragma: export
 #include "fp8d/info.h"           // IWYU pragma: export
 #include "fp8d/linear.h"         // IWYU pragma: export
 #include "fp8d/pass.h"           // IWYU pragma: export

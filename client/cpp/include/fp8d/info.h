@@ -157,6 +157,8 @@ struct LayerInfo {
   DType weight_dtype = DType::kFp32;
   // As they apply.
   LayerOptions options;
+  // Above 0 for a stack, whose weight is [experts, out_features, in_features].
+  int64_t experts = 0;
 };
 
 struct SessionDetails {

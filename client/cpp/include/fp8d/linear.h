@@ -55,6 +55,8 @@ class Linear {
   int64_t in_features() const { return in_features_; }
   int64_t out_features() const { return out_features_; }
   bool has_bias() const { return has_bias_; }
+  // Above 0 for a stack, which runs only in Experts.
+  int64_t experts() const { return experts_; }
 
   // `input` is [..., in_features] and may have no rows.
   absl::StatusOr<ForwardResult> Forward(const Operand& input,
@@ -84,6 +86,7 @@ class Linear {
   int64_t in_features_;
   int64_t out_features_;
   bool has_bias_;
+  int64_t experts_;
 };
 
 }  // namespace fp8d::client

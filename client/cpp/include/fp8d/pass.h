@@ -1,4 +1,4 @@
-// The options and results of forward and backward passes, for Linear and Block alike.
+// The options and results of forward and backward passes, for Linear, Block and Experts alike.
 
 #ifndef FP8D_PASS_H_
 #define FP8D_PASS_H_
@@ -121,6 +121,8 @@ struct BackwardResult {
   Tensor grad_input;
   // One for each stage, of which a Linear has one. A norm's are fp32.
   std::vector<Parameters> gradients;
+  // Only for Experts: in the shape and type of the forward pass's `router_weights`.
+  Tensor grad_router_weights;
   // Both count over the output gradients that this call cast.
   uint64_t nonfinite = 0;
   uint64_t clipped = 0;

@@ -15,6 +15,7 @@
 #include "absl/types/span.h"
 #include "fp8d/async.h"
 #include "fp8d/block.h"
+#include "fp8d/experts.h"
 #include "fp8d/info.h"
 #include "fp8d/linear.h"
 #include "fp8d/quantize.h"
@@ -99,13 +100,17 @@ class Session {
   // Takes the open step's number from the server, after another process has called Step().
   absl::Status Refresh();
 
-  // `weight` is [out_features, in_features].
+  // `weight` is [out_features, in_features], or [experts, out_features, in_features] for a stack.
   absl::StatusOr<Linear> CreateLinear(std::string_view name, const Operand& weight,
                                       const LinearOptions& options = {}) const;
   absl::StatusOr<Linear> GetLinear(std::string_view name) const;
 
   // Checks the chain, and calls no server. Its layers must be this session's.
   absl::StatusOr<Block> CreateBlock(absl::Span<const Stage> stages) const;
+  // The same for two stacks with one recipe and the same options. `gate_up` is
+  // [experts, 2 * hidden, width], each expert's gate first, and `down` is [experts, width, hidden].
+  absl::StatusOr<Experts> CreateExperts(const Linear& gate_up, const Linear& down,
+                                        Activation activation = Activation::kSilu) const;
 
   // Frees what every forward pass of this session has kept, in this process or in another. Returns
   // how many of the server's handles that was.

@@ -24,6 +24,13 @@ class Scaling(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     SCALING_DELAYED: _ClassVar[Scaling]
     SCALING_DYNAMIC: _ClassVar[Scaling]
 
+class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ACTIVATION_UNSPECIFIED: _ClassVar[Activation]
+    ACTIVATION_SILU: _ClassVar[Activation]
+    ACTIVATION_GELU: _ClassVar[Activation]
+    ACTIVATION_GELU_TANH: _ClassVar[Activation]
+
 class WeightGradient(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     WEIGHT_GRADIENT_UNSPECIFIED: _ClassVar[WeightGradient]
@@ -40,6 +47,10 @@ RECIPE_BF16: Recipe
 SCALING_UNSPECIFIED: Scaling
 SCALING_DELAYED: Scaling
 SCALING_DYNAMIC: Scaling
+ACTIVATION_UNSPECIFIED: Activation
+ACTIVATION_SILU: Activation
+ACTIVATION_GELU: Activation
+ACTIVATION_GELU_TANH: Activation
 WEIGHT_GRADIENT_UNSPECIFIED: WeightGradient
 WEIGHT_GRADIENT_RETURN: WeightGradient
 WEIGHT_GRADIENT_ACCUMULATE: WeightGradient
@@ -64,7 +75,7 @@ class LayerOptions(_message.Message):
     def __init__(self, input_scaling: _Optional[_Union[Scaling, str]] = ..., weight_scaling: _Optional[_Union[Scaling, str]] = ..., grad_output_scaling: _Optional[_Union[Scaling, str]] = ..., fast_output: bool = ..., fast_grad_input: bool = ..., fast_grad_weight: bool = ..., guard: bool = ...) -> None: ...
 
 class Layer(_message.Message):
-    __slots__ = ("name", "recipe", "in_features", "out_features", "has_bias", "weight_version", "options", "weight_dtype", "weight_id")
+    __slots__ = ("name", "recipe", "in_features", "out_features", "has_bias", "weight_version", "options", "weight_dtype", "weight_id", "experts")
     NAME_FIELD_NUMBER: _ClassVar[int]
     RECIPE_FIELD_NUMBER: _ClassVar[int]
     IN_FEATURES_FIELD_NUMBER: _ClassVar[int]
@@ -74,6 +85,7 @@ class Layer(_message.Message):
     OPTIONS_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_DTYPE_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_ID_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     recipe: Recipe
     in_features: int
@@ -83,7 +95,8 @@ class Layer(_message.Message):
     options: LayerOptions
     weight_dtype: _tensor_pb2.DataType
     weight_id: int
-    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, str]] = ..., in_features: _Optional[int] = ..., out_features: _Optional[int] = ..., has_bias: bool = ..., weight_version: _Optional[int] = ..., options: _Optional[_Union[LayerOptions, _Mapping]] = ..., weight_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., weight_id: _Optional[int] = ...) -> None: ...
+    experts: int
+    def __init__(self, name: _Optional[str] = ..., recipe: _Optional[_Union[Recipe, str]] = ..., in_features: _Optional[int] = ..., out_features: _Optional[int] = ..., has_bias: bool = ..., weight_version: _Optional[int] = ..., options: _Optional[_Union[LayerOptions, _Mapping]] = ..., weight_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., weight_id: _Optional[int] = ..., experts: _Optional[int] = ...) -> None: ...
 
 class LayerRecord(_message.Message):
     __slots__ = ("name", "weight_version", "weight_id", "has_sums")
@@ -195,8 +208,22 @@ class BlockPart(_message.Message):
     residual_from: int
     def __init__(self, layer: _Optional[str] = ..., norm: _Optional[_Union[_quantize_pb2.Norm, _Mapping]] = ..., swiglu: _Optional[_Union[_quantize_pb2.SwiGlu, _Mapping]] = ..., residual_from: _Optional[int] = ...) -> None: ...
 
+class RoutedExperts(_message.Message):
+    __slots__ = ("gate_up", "down", "activation", "router_weights", "choices")
+    GATE_UP_FIELD_NUMBER: _ClassVar[int]
+    DOWN_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    ROUTER_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    CHOICES_FIELD_NUMBER: _ClassVar[int]
+    gate_up: str
+    down: str
+    activation: Activation
+    router_weights: _tensor_pb2.Tensor
+    choices: bytes
+    def __init__(self, gate_up: _Optional[str] = ..., down: _Optional[str] = ..., activation: _Optional[_Union[Activation, str]] = ..., router_weights: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., choices: _Optional[bytes] = ...) -> None: ...
+
 class ForwardRequest(_message.Message):
-    __slots__ = ("session_id", "step", "layer", "input", "output_dtype", "read_only", "output_to", "keep_as", "norm", "swiglu", "return_residual_sum", "block", "weight_ids", "sample_health")
+    __slots__ = ("session_id", "step", "layer", "input", "output_dtype", "read_only", "output_to", "keep_as", "norm", "swiglu", "return_residual_sum", "block", "weight_ids", "sample_health", "experts")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     LAYER_FIELD_NUMBER: _ClassVar[int]
@@ -211,6 +238,7 @@ class ForwardRequest(_message.Message):
     BLOCK_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_HEALTH_FIELD_NUMBER: _ClassVar[int]
+    EXPERTS_FIELD_NUMBER: _ClassVar[int]
     session_id: str
     step: int
     layer: str
@@ -225,7 +253,8 @@ class ForwardRequest(_message.Message):
     block: _containers.RepeatedCompositeFieldContainer[BlockPart]
     weight_ids: _containers.RepeatedScalarFieldContainer[int]
     sample_health: bool
-    def __init__(self, session_id: _Optional[str] = ..., step: _Optional[int] = ..., layer: _Optional[str] = ..., input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., output_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., read_only: bool = ..., output_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ..., keep_as: _Optional[str] = ..., norm: _Optional[_Union[_quantize_pb2.Norm, _Mapping]] = ..., swiglu: _Optional[_Union[_quantize_pb2.SwiGlu, _Mapping]] = ..., return_residual_sum: bool = ..., block: _Optional[_Iterable[_Union[BlockPart, _Mapping]]] = ..., weight_ids: _Optional[_Iterable[int]] = ..., sample_health: bool = ...) -> None: ...
+    experts: RoutedExperts
+    def __init__(self, session_id: _Optional[str] = ..., step: _Optional[int] = ..., layer: _Optional[str] = ..., input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., output_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., read_only: bool = ..., output_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ..., keep_as: _Optional[str] = ..., norm: _Optional[_Union[_quantize_pb2.Norm, _Mapping]] = ..., swiglu: _Optional[_Union[_quantize_pb2.SwiGlu, _Mapping]] = ..., return_residual_sum: bool = ..., block: _Optional[_Iterable[_Union[BlockPart, _Mapping]]] = ..., weight_ids: _Optional[_Iterable[int]] = ..., sample_health: bool = ..., experts: _Optional[_Union[RoutedExperts, _Mapping]] = ...) -> None: ...
 
 class ForwardResponse(_message.Message):
     __slots__ = ("output", "nonfinite", "clipped", "residual_sum", "recorded", "recasts")
@@ -262,7 +291,7 @@ class WeightGradientOutput(_message.Message):
     def __init__(self, dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ...) -> None: ...
 
 class BackwardRequest(_message.Message):
-    __slots__ = ("session_id", "step", "handle", "grad_output", "through", "defer_producer", "grad_residual", "skip_grad_input", "grad_input_to", "weight_gradient", "grad_weight_dtype", "grad_weight_to", "grad_weights", "sample_health")
+    __slots__ = ("session_id", "step", "handle", "grad_output", "through", "defer_producer", "grad_residual", "skip_grad_input", "grad_input_to", "weight_gradient", "grad_weight_dtype", "grad_weight_to", "grad_weights", "sample_health", "grad_router_weights_to")
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     HANDLE_FIELD_NUMBER: _ClassVar[int]
@@ -277,6 +306,7 @@ class BackwardRequest(_message.Message):
     GRAD_WEIGHT_TO_FIELD_NUMBER: _ClassVar[int]
     GRAD_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     SAMPLE_HEALTH_FIELD_NUMBER: _ClassVar[int]
+    GRAD_ROUTER_WEIGHTS_TO_FIELD_NUMBER: _ClassVar[int]
     session_id: str
     step: int
     handle: str
@@ -291,7 +321,8 @@ class BackwardRequest(_message.Message):
     grad_weight_to: _tensor_pb2.BufferRange
     grad_weights: _containers.RepeatedCompositeFieldContainer[WeightGradientOutput]
     sample_health: bool
-    def __init__(self, session_id: _Optional[str] = ..., step: _Optional[int] = ..., handle: _Optional[str] = ..., grad_output: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., through: _Optional[_Union[FusedProducer, _Mapping]] = ..., defer_producer: bool = ..., grad_residual: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., skip_grad_input: bool = ..., grad_input_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ..., weight_gradient: _Optional[_Union[WeightGradient, str]] = ..., grad_weight_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., grad_weight_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ..., grad_weights: _Optional[_Iterable[_Union[WeightGradientOutput, _Mapping]]] = ..., sample_health: bool = ...) -> None: ...
+    grad_router_weights_to: _tensor_pb2.BufferRange
+    def __init__(self, session_id: _Optional[str] = ..., step: _Optional[int] = ..., handle: _Optional[str] = ..., grad_output: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., through: _Optional[_Union[FusedProducer, _Mapping]] = ..., defer_producer: bool = ..., grad_residual: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., skip_grad_input: bool = ..., grad_input_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ..., weight_gradient: _Optional[_Union[WeightGradient, str]] = ..., grad_weight_dtype: _Optional[_Union[_tensor_pb2.DataType, str]] = ..., grad_weight_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ..., grad_weights: _Optional[_Iterable[_Union[WeightGradientOutput, _Mapping]]] = ..., sample_health: bool = ..., grad_router_weights_to: _Optional[_Union[_tensor_pb2.BufferRange, _Mapping]] = ...) -> None: ...
 
 class NormGradients(_message.Message):
     __slots__ = ("weight", "bias")
@@ -310,7 +341,7 @@ class PartGradients(_message.Message):
     def __init__(self, weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class BackwardResponse(_message.Message):
-    __slots__ = ("grad_input", "grad_weight", "grad_bias", "norm", "through_norm", "nonfinite", "clipped", "recorded", "recasts", "parts")
+    __slots__ = ("grad_input", "grad_weight", "grad_bias", "norm", "through_norm", "nonfinite", "clipped", "recorded", "recasts", "parts", "grad_router_weights")
     GRAD_INPUT_FIELD_NUMBER: _ClassVar[int]
     GRAD_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     GRAD_BIAS_FIELD_NUMBER: _ClassVar[int]
@@ -321,6 +352,7 @@ class BackwardResponse(_message.Message):
     RECORDED_FIELD_NUMBER: _ClassVar[int]
     RECASTS_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
+    GRAD_ROUTER_WEIGHTS_FIELD_NUMBER: _ClassVar[int]
     grad_input: _tensor_pb2.Tensor
     grad_weight: _tensor_pb2.Tensor
     grad_bias: _tensor_pb2.Tensor
@@ -331,7 +363,8 @@ class BackwardResponse(_message.Message):
     recorded: _containers.RepeatedCompositeFieldContainer[_quantize_pb2.Observation]
     recasts: int
     parts: _containers.RepeatedCompositeFieldContainer[PartGradients]
-    def __init__(self, grad_input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grad_weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grad_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., norm: _Optional[_Union[NormGradients, _Mapping]] = ..., through_norm: _Optional[_Union[NormGradients, _Mapping]] = ..., nonfinite: _Optional[int] = ..., clipped: _Optional[int] = ..., recorded: _Optional[_Iterable[_Union[_quantize_pb2.Observation, _Mapping]]] = ..., recasts: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[PartGradients, _Mapping]]] = ...) -> None: ...
+    grad_router_weights: _tensor_pb2.Tensor
+    def __init__(self, grad_input: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grad_weight: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., grad_bias: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ..., norm: _Optional[_Union[NormGradients, _Mapping]] = ..., through_norm: _Optional[_Union[NormGradients, _Mapping]] = ..., nonfinite: _Optional[int] = ..., clipped: _Optional[int] = ..., recorded: _Optional[_Iterable[_Union[_quantize_pb2.Observation, _Mapping]]] = ..., recasts: _Optional[int] = ..., parts: _Optional[_Iterable[_Union[PartGradients, _Mapping]]] = ..., grad_router_weights: _Optional[_Union[_tensor_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class FetchGradientsRequest(_message.Message):
     __slots__ = ("session_id", "layer", "dtype", "keep", "grad_weight_to", "discard", "discard_if_lost")
