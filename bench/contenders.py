@@ -21,6 +21,7 @@ from bench.clients import serve
 from bench.models import Model
 
 RECIPES = ["delayed", "tensorwise", "rowwise", "rowwise_with_gw_hp", "blockwise", "bf16"]
+EXPERTS_RECIPES = ["delayed", "tensorwise", "blockwise"]
 TORCHAO_RECIPES = ["tensorwise", "rowwise"]
 # A layer's input, weight and output gradient.
 CASTS_A_LAYER = 3

@@ -1,4 +1,4 @@
-"""Two small transformers, trained on real text in bf16, by fp8d and by torchao."""
+"""Small transformers, trained on real text in bf16, by fp8d and by torchao."""
 
 from __future__ import annotations
 
@@ -34,7 +34,9 @@ class Size(NamedTuple):
 
 _SIZES = {"cuda": Size(600, 32, 256, 256, 4, 64), "cpu": Size(6, 2, 32, 128, 1, 2)}
 _SEEDS = 3
+_BALANCE_WEIGHT = 0.01
 _EXAMPLE, _LLAMA = "the example's model", "a Llama, which fp8d fuses"
+_MOE = "a Qwen3-MoE with 4 of 16 experts"
 
 
 class Run(NamedTuple):
@@ -62,29 +64,45 @@ _OURS.insert(1, Run(Contender("fp8d", "delayed", guard=False)))
 _TORCHAO = [Run(Contender("torchao", recipe)) for recipe in contenders.TORCHAO_RECIPES]
 
 
-class _Llama(nn.Module):
+class _CausalLM(nn.Module):
     """With fp32 weights under bf16 autocast, and a byte for each token."""
 
-    def __init__(self, size: Size) -> None:
+    def __init__(self, size: Size, has_experts: bool) -> None:
         import transformers
 
         super().__init__()
+        heads = size.width // example.HEAD_WIDTH
+        of_experts = {
+            "num_experts": 16,
+            "num_experts_per_tok": 4,
+            "moe_intermediate_size": size.width,
+            "norm_topk_prob": True,
+            "output_router_logits": True,
+        }
         config = transformers.AutoConfig.for_model(
-            "llama",
+            "qwen3_moe" if has_experts else "llama",
             vocab_size=256,
             hidden_size=size.width,
             intermediate_size=3 * size.width,
             num_hidden_layers=size.depth,
-            num_attention_heads=size.width // example.HEAD_WIDTH,
+            num_attention_heads=heads,
+            num_key_value_heads=heads,
             use_cache=False,
+            **(of_experts if has_experts else {}),
         )
         models: Any = transformers.AutoModelForCausalLM
         self.model = models.from_config(config)
 
     def forward(self, windows: Tensor) -> Tensor:
         with torch.autocast(windows.device.type, torch.bfloat16):
-            logits = self.model(windows[:, :-1]).logits
-        return functional.cross_entropy(logits.flatten(0, 1).float(), windows[:, 1:].flatten())
+            output = self.model(windows[:, :-1])
+        logits = output.logits.flatten(0, 1).float()
+        loss = functional.cross_entropy(logits, windows[:, 1:].flatten())
+        # It keeps the experts' loads even.
+        balance: Tensor | None = getattr(output, "aux_loss", None)
+        if balance is None or not torch.is_grad_enabled():
+            return loss
+        return loss + _BALANCE_WEIGHT * balance
 
 
 def _in_layers(module: nn.Module, name: str) -> bool:
@@ -97,8 +115,8 @@ def _train(name: str, run: Run, text: bytes, device: str) -> Outcome:
     torch.manual_seed(run.seed)
     training, held_out = example.split(text, size.context, device)
     model: nn.Module = (
-        _Llama(size)
-        if name == _LLAMA
+        _CausalLM(size, has_experts=name == _MOE)
+        if name != _EXAMPLE
         else example.Transformer(size.width, size.depth, size.context)
     )
     contenders.convert(run.contender, model.to(device), device, chosen=_in_layers)
@@ -120,19 +138,32 @@ def _train_in_new_process(name: str, run: Run, text: bytes, device: str) -> Outc
         return process.submit(_train, name, run, text, device).result()
 
 
+def _train_all(
+    name: str, runs: list[Run], text: bytes, device: str, failures: Failures
+) -> dict[Run, Outcome]:
+    outcomes = {}
+    train = functools.partial(_train_in_new_process, name, text=text, device=device)
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
+        for each, future in {each: threads.submit(train, each) for each in runs}.items():
+            with failures.attempt(f"loss of {each} on {name}"):
+                outcomes[each] = future.result()
+    return outcomes
+
+
 def run(device: str, with_peers: bool, out: Path, failures: Failures) -> Iterator[Table]:
     runs = _BF16 + _OURS + (_TORCHAO if with_peers else [])
     text = example.standard_library()
     for name in (_EXAMPLE, _LLAMA):
-        outcomes: dict[Run, Outcome] = {}
-        train = functools.partial(_train_in_new_process, name, text=text, device=device)
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as threads:
-            for each, future in {each: threads.submit(train, each) for each in runs}.items():
-                with failures.attempt(f"loss of {each} on {name}"):
-                    outcomes[each] = future.result()
+        outcomes = _train_all(name, runs, text, device, failures)
         yield _table(name, outcomes, _SIZES[device], len(text))
         if name == _EXAMPLE:
             _plot(outcomes, out / "training.png")
+
+
+def moe(device: str, failures: Failures) -> Iterator[Table]:
+    runs = _BF16 + [Run(Contender("fp8d", recipe)) for recipe in contenders.EXPERTS_RECIPES]
+    text = example.standard_library()
+    yield _table(_MOE, _train_all(_MOE, runs, text, device, failures), _SIZES[device], len(text))
 
 
 def _table(name: str, outcomes: dict[Run, Outcome], size: Size, text_bytes: int) -> Table:

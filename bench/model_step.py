@@ -20,7 +20,7 @@ from bench.contenders import Contender
 # The first that matches a kernel's name counts. Inductor names its kernels after their neighbours.
 KINDS = {
     "Attention": "^(?!triton_).*(sdpa|flash|fmha|cudnn)",
-    "Products": "nvjet|gemm|cutlass|xmma",
+    "Products": "nvjet|gemm|cutlass|xmma|GroupedMatmul",
     "Optimizer": "multi_tensor_apply",
     "Rest": "",
 }
@@ -41,6 +41,9 @@ class Shape(NamedTuple):
     tied: bool
     # With a rank, only bf16 LoRA adapters on all the projections train.
     lora_rank: int = 0
+    # With experts, `hidden` is each one's.
+    experts: int = 0
+    top_k: int = 0
 
 
 # A deep model keeps a share of its layers and of its vocabulary, so that it fits one GPU.
@@ -51,6 +54,26 @@ SHAPES = {
         Shape("Qwen3-0.6B", "qwen3", 4, 2048, 28, 1024, 3072, 16, 8, 128, 151936, True),
     ],
     "cpu": [Shape("A tiny Qwen3", "qwen3", 2, 64, 2, 128, 256, 4, 2, 32, 256, True)],
+}
+_QWEN3_MOE = (
+    "Qwen3-30B-A3B, a sixteenth",
+    "qwen3_moe",
+    4,
+    4096,
+    3,
+    2048,
+    768,
+    32,
+    4,
+    128,
+    9472,
+    False,
+)
+MOE_SHAPES = {
+    "cuda": Shape(*_QWEN3_MOE, experts=128, top_k=8),
+    "cpu": SHAPES["cpu"][0]._replace(
+        name="A tiny Qwen3-MoE", family="qwen3_moe", experts=4, top_k=2
+    ),
 }
 
 
@@ -99,6 +122,12 @@ class ModelStep:
     def __init__(self, contender: Contender, shape: Shape, device: str) -> None:
         import transformers
 
+        of_experts = {
+            "num_experts": shape.experts,
+            "num_experts_per_tok": shape.top_k,
+            "moe_intermediate_size": shape.hidden,
+            "norm_topk_prob": True,
+        }
         config = transformers.AutoConfig.for_model(
             shape.family,
             num_hidden_layers=shape.layers,
@@ -111,6 +140,7 @@ class ModelStep:
             tie_word_embeddings=shape.tied,
             max_position_embeddings=shape.context,
             use_cache=False,
+            **(of_experts if shape.experts else {}),
         )
         torch.manual_seed(0)
         with torch.device(device):
@@ -123,9 +153,9 @@ class ModelStep:
 
             lora = peft.LoraConfig(r=shape.lora_rank, lora_alpha=32, target_modules="all-linear")
             peft.get_peft_model(model, lora, autocast_adapter_dtype=False)
-        chosen = re.compile(r".*(_proj|base_layer)").fullmatch
+        chosen = re.compile(r".*(_proj|base_layer|experts)").fullmatch
         wide = sum(
-            m.weight.nbytes for n, m in model.named_modules() if chosen(n) and not m._modules
+            p.nbytes for n, m in model.named_modules() if chosen(n) for p in m.parameters(False)
         )
         before = _allocated(device)
         contenders.convert(contender, model, device, chosen=lambda _, name: bool(chosen(name)))

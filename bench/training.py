@@ -9,11 +9,21 @@ from pathlib import Path
 
 import torch
 
-from bench import client_time, decoder, layers, lora_loss, loss_curves, overhead, whole_models
+from bench import (
+    client_time,
+    decoder,
+    grouped,
+    layers,
+    lora_loss,
+    loss_curves,
+    overhead,
+    whole_models,
+)
 from bench.failures import Failures
 from bench.report import Table
 
 PARTS = ["models", "lora", "layers", "decoder", "loss", "sweep", "client", "overhead"]
+PARTS += ["grouped", "moe", "moe_loss"]
 # These download a model, so they run only if they are named.
 OPTIONAL_PARTS = ["lora_loss"]
 
@@ -25,6 +35,9 @@ def run(parts: Sequence[str], device: str, with_peers: bool, out: Path) -> Itera
         ("models", partial(whole_models.run, device, with_peers, out, failures)),
         ("lora", partial(whole_models.lora, device, with_peers, failures)),
         ("lora_loss", partial(lora_loss.run, device, out)),
+        ("grouped", partial(grouped.run, device, with_peers, failures)),
+        ("moe", partial(whole_models.moe, device, with_peers, out, failures)),
+        ("moe_loss", partial(loss_curves.moe, device, failures)),
         ("layers", partial(layers.run, device, with_peers, out, failures)),
         ("decoder", partial(decoder.run, device, with_peers, out, failures)),
         ("loss", partial(loss_curves.run, device, with_peers, out, failures)),

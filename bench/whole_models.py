@@ -25,7 +25,14 @@ from numpy.typing import NDArray
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench import model_step
-from bench.contenders import COMPILED_BF16, COMPILED_TORCHAO, DELAYED, EAGER_BF16, Contender
+from bench.contenders import (
+    COMPILED_BF16,
+    COMPILED_TORCHAO,
+    DELAYED,
+    EAGER_BF16,
+    EXPERTS_RECIPES,
+    Contender,
+)
 from bench.failures import Failures
 from bench.model_step import ModelStep, Shape
 from bench.report import Cell, Table
@@ -187,6 +194,35 @@ def _compare(
             yield _speeds(shape, measured, failures)
 
 
+def _profiles(
+    processes: _Processes,
+    shapes: Mapping[Contender, Sequence[Shape]],
+    out: Path,
+    failures: Failures,
+) -> Table:
+    """It comes last, since the profiler can leave launches slower."""
+    table, kernels = Table("Where a step's time on the GPU goes, in ms"), {}
+    for shape in shapes[EAGER_BF16] if processes.device == "cuda" else ():
+        for each in (each for each in _ON_ALL if each in shapes):
+            with failures.attempt(f"profile of {each} on {shape.name}"):
+                found = processes.call(_profile, each, shape)
+                kernels[f"{shape.name}: {each}"] = dict(found.most_common())
+                split = {kind: 1e3 * s for kind, s in model_step.by_kind(found).items()}
+                table.add({"Model": shape.name, "Runs": str(each), **split})
+    out.write_text(json.dumps(kernels, indent=1))
+    return table
+
+
+def moe(device: str, with_peers: bool, out: Path, failures: Failures) -> Iterator[Table]:
+    """A mixture of experts. torchao's float8 would leave the experts wide."""
+    ours = [Contender("fp8d", recipe) for recipe in EXPERTS_RECIPES]
+    entrants = [EAGER_BF16, *[COMPILED_BF16] * with_peers, *ours]
+    shapes = dict.fromkeys(entrants, (model_step.MOE_SHAPES[device],))
+    with _Processes(entrants, device) as processes:
+        yield from _compare(processes, shapes, failures)
+        yield _profiles(processes, shapes, out / "moe_kernels.json", failures)
+
+
 def lora(device: str, with_peers: bool, failures: Failures) -> Iterator[Table]:
     """LoRA over frozen FP8 weights, and what the samples for the report cost."""
     first, last = model_step.SHAPES[device][0], model_step.SHAPES[device][-1]
@@ -214,14 +250,4 @@ def run(device: str, with_peers: bool, out: Path, failures: Failures) -> Iterato
                     table.add(row)
         yield table
 
-        # Last, since the profiler can leave launches slower.
-        table, kernels = Table("Where a step's time on the GPU goes, in ms"), {}
-        for shape in (first, *others) if device == "cuda" else ():
-            for each in (each for each in _ON_ALL if each in shapes):
-                with failures.attempt(f"profile of {each} on {shape.name}"):
-                    found = processes.call(_profile, each, shape)
-                    kernels[f"{shape.name}: {each}"] = dict(found.most_common())
-                    split = {kind: 1e3 * s for kind, s in model_step.by_kind(found).items()}
-                    table.add({"Model": shape.name, "Runs": str(each), **split})
-        (out / "model_kernels.json").write_text(json.dumps(kernels, indent=1))
-        yield table
+        yield _profiles(processes, shapes, out / "model_kernels.json", failures)
