@@ -55,7 +55,7 @@ def test_a_report_shows_under_the_trainers_device(server, stub, session, kind):
 
 
 def test_a_kernel_that_the_server_does_not_know_is_passed_over(server, stub, session):
-    newer = [CAST | {"kernel": name} for name in ("grouped_matmul", 'x"} 1\n', "")]
+    newer = [CAST | {"kernel": name} for name in ("of_a_newer_engine", 'x"} 1\n', "")]
     [result] = raw.run(stub, session, report(*newer, CAST)).results
     assert result.report.unknown_kernels == 3
     assert {s.labels.get("kernel") for s in trainer_samples(server)} == {None, "cast"}

@@ -107,7 +107,8 @@ def test_every_count_is_bounded_wherever_it_is_nested(server):
     counted = cases(is_counted)
     assert len(counted) > 100
     for method, path in counted:
-        for request in floods(path, 200_000):
+        # At two bytes an element, this passes the largest default, --max_slots.
+        for request in floods(path, 600_000):
             with raw.refused("RESOURCE_EXHAUSTED", "over the limit", *(f.name for f in path)):
                 send(server, method, request)
 
