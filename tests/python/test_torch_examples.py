@@ -113,7 +113,7 @@ def test_the_manual(server, repo_root, tmp_path, monkeypatch):
 
 
 @needs_engine
-@pytest.mark.parametrize("page", ["finetuning.md", "diagnosis.md"])
+@pytest.mark.parametrize("page", ["finetuning.md", "diagnosis.md", "experts.md"])
 def test_the_other_pages(repo_root, page):
     text = (repo_root / "docs" / page).read_text()
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)

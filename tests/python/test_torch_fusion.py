@@ -3,6 +3,7 @@
 import collections
 import copy
 import json
+import warnings
 import weakref
 from unittest import mock
 
@@ -23,17 +24,24 @@ from torch_testing import RECIPES, assert_near, assert_same, needs_engine, rando
 pytestmark = needs_engine
 
 HEADS = {"num_key_value_heads": 2, "head_dim": 32}
+# Each token goes to every expert, so that rounding cannot change its route.
+MIXTURE = HEADS | {"num_experts": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 FAMILIES = {
     "llama": HEADS | {"attention_bias": True, "mlp_bias": True},
     "mistral": HEADS | {"sliding_window": 8},
     "qwen2": HEADS,
     "qwen3": HEADS,
+    "qwen3_moe": MIXTURE,
+    "qwen2_moe": MIXTURE | {"shared_expert_intermediate_size": 64},
+    "mixtral": MIXTURE | {"num_local_experts": 2},
+    "olmoe": MIXTURE,
     "phi3": {"num_key_value_heads": 2, "partial_rotary_factor": 0.5},
     "gemma2": HEADS | {"sliding_window": 8, "query_pre_attn_scalar": 32},
     "gemma3": HEADS | {"sliding_window": 8, "query_pre_attn_scalar": 32},
     "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
     "vit": {"image_size": 16, "patch_size": 4},
 }
+MIXTURES = [family for family, options in FAMILIES.items() if "num_experts" in options]
 # With the recipe bf16, only rounding sets a converted model apart from the plain one.
 EXACT = 32
 
@@ -55,7 +63,9 @@ def build(family, device, dtype=torch.float32, **options):
 
 def pair(family, device, dtype=torch.float32, recipe="bf16", **options):
     plain = build(family, device, dtype, **options)
-    return convert(copy.deepcopy(plain), recipe=recipe), plain
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*leaves experts wide.*not bf16")
+        return convert(copy.deepcopy(plain), recipe=recipe), plain
 
 
 def tokens(model, *shape):
@@ -114,7 +124,21 @@ def test_a_fused_model_computes_what_the_plain_one_does(device, family):
     ]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", MIXTURES)
+def test_only_attention_and_the_router_are_left_in_a_mixture(device, family):
+    model, _ = pair(family, device, torch.bfloat16, "delayed")
+    rows = [row for row in report(model) if row.recipe and "shared_expert" not in row.name]
+    assert [(row.fused, row.reason) for row in rows] == [(True, "")] * 2 * 5
+    nodes = autograd_nodes(layers_of(model)[1], lambda: results(model, use_cache=False))
+    assert nodes["_RopeBackward"] == 1
+    assert not nodes["RsqrtBackward"]
+    assert nodes["SiluBackward"] == (family == "qwen2_moe")  # Its shared expert's.
+    assert (
+        model.model.norm(random(2, 128).to(device, model.dtype)).grad_fn.name() == "_BlockBackward"
+    )
+
+
+@pytest.mark.parametrize("family", [family for family in FAMILIES if family not in MIXTURES])
 def test_nothing_but_attention_is_left_to_pytorch(device, family):
     model, _ = pair(family, device, torch.bfloat16)
     assert all(row.fused and not row.reason for row in report(model) if "layer" in row.name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import weakref
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from torch import nn
 
@@ -44,7 +45,7 @@ def obstacle(layer: nn.Module) -> str | None:
     return variants.obstacle(layer, kind) if is_experts else None
 
 
-def why_experts_stay_wide(module: nn.Module, recipe: str, where: str) -> str | None:
+def why_experts_stay_wide(module: Any, recipe: str, where: str) -> str | None:
     """Under these arguments of `convert`."""
     is_converted = isinstance(module, Converted)
     cause = variants.obstacle(module, module._plain_class) if is_converted else obstacle(module)

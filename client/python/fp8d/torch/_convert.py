@@ -117,6 +117,7 @@ def convert(
     else:
         layers = _choose(model, session, filter, frozen == "fp8", recipe, where)
         recipe_of = {layer: _own_recipe(layer, session) or recipe for _, layer in layers}
+    adapted = {layer for name, layer in layers if _choice.is_adapters(name, layer)}
     chosen = {prefix + name or ("experts" if is_experts(m) else "linear"): m for name, m in layers}
     group = _group_for(model, session)
     _check_names(chosen, group, model, prefix)
@@ -141,7 +142,7 @@ def convert(
         weights = {each: id(layer._parameters.get(each)) for each in binding.weight_names}
         # A tied weight's other owner, such as an embedding, needs it in full precision.
         untied = {each: weight for each, weight in weights.items() if owners[weight] == 1}
-        if binding.freezes and recipe_of[layer] != "bf16" and not _choice.is_adapters(name, layer):
+        if binding.freezes and recipe_of[layer] != "bf16" and layer not in adapted:
             binding.to_freeze = untied
         if fp8_all_gather and untied and not binding.experts:
             binding.gather = Gather(binding)

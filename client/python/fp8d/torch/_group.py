@@ -145,8 +145,8 @@ class LayerGroup:
         slots, scaling, session = self.slots, self.started_scaling, self.session
         if not slots:
             return {}
-        uses_server = scaling is None or any(not scaling.holds(slot) for slot in slots)
         amaxes = scaling.read_amaxes(slots) if scaling else torch.zeros(len(slots), device="cpu")
+        uses_server = scaling is None or not scaling.holds_all(slots, amaxes.device)
         if session and (uses_server or self.made_on_server):
             seen = session.open_amaxes
             amaxes = amaxes.maximum(amaxes.new_tensor([seen.get(slot, 0.0) for slot in slots]))

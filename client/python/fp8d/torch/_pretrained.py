@@ -16,10 +16,10 @@ from torch import Tensor, nn
 
 import fp8d
 from fp8d.torch._convert import convert
-from fp8d.torch._frozen import BLOCK, FrozenWeight, Stored
+from fp8d.torch._experts.loading import load_stacks
+from fp8d.torch._frozen import FrozenWeight, Stored
+from fp8d.torch._stored_scales import SCALES, Unread, take_scales
 
-# All of these multiply the stored values.
-_SCALES = ("weight_scale", "weight_scale_inv")
 # What an inference engine needs for its activations and its cache.
 _FOR_SERVING = re.compile(r"\.(input_scale|activation_scale|[qkv]_scale|kv_scale|prob_scale)$")
 # By the number of dimensions of a weight's scales, the recipe whose products take them.
@@ -59,7 +59,7 @@ def load_pretrained(
     except ValueError as error:
         raise fp8d.InvalidArgumentError(f"{folder}: {error}") from None
     recipes = {
-        name.removesuffix(".weight"): options.get("recipe") or _RECIPES[p.stored.scale_inv.ndim]
+        name.rpartition(".")[0]: options.get("recipe") or _recipe_for(p.stored)
         for name, p in model.named_parameters()
         if isinstance(p, FrozenWeight)
     }
@@ -67,13 +67,17 @@ def load_pretrained(
     return convert(model, session, **options)
 
 
+def _recipe_for(stored: Stored) -> str:
+    is_stack = stored.payload.ndim == 3
+    return _RECIPES[stored.scale_inv.ndim - is_stack]
+
+
 def _load(model: nn.Module, folder: Path, device: torch.device) -> None:
     expected = model.state_dict()
     with _readers(folder) as readers:
         names = _own_names(model, readers)
         left = {names[key]: read for key, read in readers.items()}
-        if experts := [name for name in left if ".experts." in name and name not in expected]:
-            raise ValueError(f'experts, such as "{experts[0]}", cannot be loaded as FP8')
+        load_stacks(model, left, device)
         found = {}
         for name in [name for name in expected if name in left]:
             tensor = left.pop(name)()
@@ -156,50 +160,25 @@ def _own_names(model: Any, stored: Mapping[str, object]) -> dict[str, str]:
     expected, names = model.state_dict(), {}
     for key in stored:
         module, _, last = key.rpartition(".")
-        source = f"{module}.weight" if last in _SCALES else key
+        source = f"{module}.weight" if last in SCALES else key
         own, _ = core_model_loading.rename_source_key(
             source, renamings, [], model.base_model_prefix, expected
         )
-        names[key] = own.removesuffix("weight") + last if last in _SCALES else own
+        names[key] = own.removesuffix("weight") + last if last in SCALES else own
     return names
 
 
-def _freeze(
-    model: nn.Module, name: str, payload: Tensor, left: dict[str, Callable[[], Tensor]]
-) -> None:
+def _freeze(model: nn.Module, name: str, payload: Tensor, left: Unread) -> None:
     """It takes the weight's scales from `left`."""
-    owner = name.rpartition(".")[0]
-    layer = model.get_submodule(owner)
+    layer = model.get_submodule(name.rpartition(".")[0])
     if payload.dtype != torch.float8_e4m3fn or type(layer) is not nn.Linear:
         raise ValueError(
             f'"{name}" is {payload.dtype} in a {type(layer).__name__}, but only float8_e4m3fn in a '
             "Linear is loaded; `fp8ctl convert --scheme bf16` widens it"
         )
-    keys = [key for suffix in _SCALES if (key := f"{owner}.{suffix}") in left]
-    if len(keys) != 1:
-        raise ValueError(f'"{name}" needs one of {" and ".join(_SCALES)}')
-    scales = _laid_out(keys[0], left.pop(keys[0])(), payload.shape).to(payload.device)
+    scales = take_scales(name, payload.shape, left).to(payload.device)
     stored = Stored(payload.view(torch.uint8), scales, layer.weight.dtype)
     layer._parameters["weight"] = FrozenWeight(stored)  # type: ignore[assignment]
-
-
-def _laid_out(key: str, scales: Tensor, shape: torch.Size) -> Tensor:
-    """As in `Stored`."""
-    blocks = tuple(-(-size // BLOCK) for size in shape)
-    if scales.is_floating_point():
-        if not scales.float().isfinite().all():
-            raise ValueError(f'"{key}" has a NaN or an infinity')
-        if scales.numel() == 1 and not (scales.shape == blocks == (1, 1)):
-            return scales.float().reshape(())
-        if scales.shape in ((shape[0],), (shape[0], 1)):
-            return scales.float().reshape(-1)
-        if scales.shape == blocks:
-            return scales.float().contiguous()
-    raise ValueError(
-        f'"{key}" is {scales.dtype} {list(scales.shape)} for a weight of {list(shape)}, but only '
-        f"scales by tensor, by channel or by {BLOCK} x {BLOCK} are loaded; `fp8ctl convert` "
-        "changes the scheme"
-    )
 
 
 def _tie_missing(model: Any) -> None:

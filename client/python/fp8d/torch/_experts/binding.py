@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 import fp8d
 from fp8d.torch._binding import Binding
@@ -42,10 +42,10 @@ def warn_of_wide_pass(cause: str) -> None:
 
 
 class ExpertsBinding(Binding):
-    """Experts always run in this process."""
+    """Experts always run in this process, and in a block by themselves."""
 
     def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
-        super().__init__(module, options, "local", fuses=True)
+        super().__init__(module, options, "local", fuses=False)
         self.transposed, self.weight_names, self.experts = False, STACKS, module.num_experts
         # By activation, since a compiled pass could not make one.
         self._runners: dict[str | None, LocalRunner] = {}
@@ -119,7 +119,7 @@ class ExpertsBinding(Binding):
         return None
 
 
-def _derives_from_frozen(module: nn.Module) -> bool:
+def _derives_from_frozen(module: Any) -> bool:
     return any(type(stack) is FrozenWeight for stack in module.parametrizations.parameters())
 
 

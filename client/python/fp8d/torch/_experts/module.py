@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from fp8d.torch import _freezer
 from fp8d.torch._experts import variants
@@ -26,6 +27,8 @@ class Experts(Converted):
         binding = self._binding
         if not self._wide_because:
             if binding.to_freeze and not torch.compiler.is_compiling():
+                if parametrize.is_parametrized(self):  # As by peft, which does so in each pass.
+                    binding.to_freeze.clear()
                 _freezer.settle(binding)
             stacks = _present(self.gate_up_proj), _present(self.down_proj)
             if not (cause := binding.why_wide(self, stacks, hidden_states.device)):
@@ -47,7 +50,8 @@ class Experts(Converted):
         """As the plain forward is to see it. That would widen a frozen stack for each expert."""
         if not torch.compiler.is_compiling():
             _freezer.frozen_weights(self)
-        frozen = {n: p for n, p in self._parameters.items() if type(p) is FrozenWeight}
+        parameters: dict[str, Any] = self._parameters
+        frozen = {name: p for name, p in parameters.items() if type(p) is FrozenWeight}
         if not frozen:
             return self
         return _Overlay(self, {name: weight.stored.values() for name, weight in frozen.items()})

@@ -127,8 +127,9 @@ def scope_of(layer: nn.Module, plain: Any, device: torch.device) -> Scope | None
     """None unless one of the transformer layer's own projections runs in this process."""
     for parent in layer._modules.values():
         for module in parent.children() if parent is not None else ():
-            child = module.base_layer if lora.is_lora(module) else module
-            if isinstance(child, Converted) and runs_in_process(child, device):
+            child: Any = module.base_layer if lora.is_lora(module) else module
+            is_projection = isinstance(child, Converted) and not child._binding.experts
+            if is_projection and runs_in_process(child, device):
                 binding, home = child._binding, _base_of(plain).__module__
                 assert binding.local is not None
                 return Scope(home, binding.local.scaling, binding, device, layer.training, {})

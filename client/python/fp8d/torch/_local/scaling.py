@@ -140,6 +140,10 @@ class LocalScaling:
     def holds(self, slot: str) -> bool:
         return slot in self._rows or self._history.has_slot(slot)
 
+    def holds_all(self, slots: list[str], device: torch.device) -> bool:
+        """Quick after `read_amaxes` on that device, though experts have tens of thousands."""
+        return len(self._locate(slots, device)[0]) == len(slots) or all(map(self.holds, slots))
+
     def committed_state(self) -> dict[str, Any]:
         return self._history.export([])
 
