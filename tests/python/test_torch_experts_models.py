@@ -54,7 +54,8 @@ def test_a_model_computes_what_the_plain_one_does(device, family):
     assert_near(gradients(model, tokens(device)), gradients(plain, tokens(device)), 12)
     found = report(model)
     assert [(row.recipe, row.reason) for row in experts_rows(model)] == [("delayed", "")] * 2
-    assert not [row for row in found if row.recipe and ".mlp.gate." in f"{row.name}."]
+    routers = [row.reason for row in found if ".mlp.gate." in f"{row.name}."]
+    assert routers == ["it is a router"] * 2 * (family == "hunyuan_v1_moe")  # A linear layer.
     assert found.fp8_share > 0.8
     assert model.state_dict().keys() == plain.state_dict().keys()
 
@@ -281,5 +282,11 @@ def test_a_graph_follows_each_batchs_routing():
 def test_inductor(device):
     module, inputs = pair(device)[0], batch(device)
     torch.compiler.reset()
-    compiled = torch.compile(module, fullgraph=True)
-    assert_same(results(module, *inputs, compiled), results(module, *inputs))
+
+    def second_choices(x, choices, weights):
+        return module(x[1:], choices[1:, 1:], weights[1:, 1:]) + module(
+            x[1:], choices[1:], weights[1:]
+        )
+
+    compiled = torch.compile(second_choices, fullgraph=True)
+    assert_near(results(module, *inputs, compiled), results(module, *inputs, second_choices), 120)

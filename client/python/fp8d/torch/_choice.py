@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
@@ -76,20 +76,26 @@ def wide_by_default(model: nn.Module) -> dict[str, str]:
         weight = layer._parameters.get("weight")
         if not name or weight is None or weight.ndim != 2:
             continue
-        parent, _, own = name.rpartition(".")
+        own = name.rpartition(".")[2]
         features, width = weight.shape if isinstance(layer, nn.Linear) else weight.shape[::-1]
         short, long = sorted(weight.shape)
         if id(layer) in heads or id(weight) in tables or own in _HEADS:
             found[name] = "it is an output head"
-        elif "router" in name.split(".") or (
-            own in _ROUTERS and hasattr(modules[parent], "experts")
-        ):
+        elif _is_in_router(name, modules):
             found[name] = "it is a router"
         elif _ADAPTER.search(name):
             found[name] = "it is an adapter"
         elif (short < _NARROW and long >= 8 * short) or features < min(16, width):
             found[name] = f"it is narrow, {width} to {features}"
     return found
+
+
+def _is_in_router(name: str, modules: Mapping[str, nn.Module]) -> bool:
+    parts = name.split(".")
+    return "router" in parts or any(
+        part in _ROUTERS and hasattr(modules[".".join(parts[:i])], "experts")
+        for i, part in enumerate(parts)
+    )
 
 
 def _is_conv1d(kind: type) -> bool:

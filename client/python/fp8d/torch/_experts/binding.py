@@ -124,7 +124,8 @@ def _derives_from_frozen(module: Any) -> bool:
 
 
 def _bytes_of(choices: Tensor) -> Tensor:
-    """Flattened first, since a dimension of one element counts as contiguous with any stride."""
     tokens, top_k = choices.shape
-    flat = choices.long().reshape(-1).contiguous()
-    return flat.as_strided(flat.shape, (1,)).view(torch.uint8).view(tokens, 8 * top_k)
+    flat = choices.long().reshape(-1)
+    if flat.stride(0) != 1:  # `contiguous` would leave a single element with any stride.
+        flat = flat.clone(memory_format=torch.contiguous_format)
+    return flat.view(torch.uint8).view(tokens, 8 * top_k)
