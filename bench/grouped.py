@@ -16,7 +16,7 @@ from torch.utils.dlpack import to_dlpack  # type: ignore[attr-defined]
 import fp8d_engine
 from bench import timing
 from bench.failures import Failures
-from bench.report import Table
+from bench.report import Cell, Table
 from bench.timing import Work
 from fp8d.torch._local import engine
 
@@ -91,7 +91,7 @@ def _ours(operands: Operands, sizes: Sequence[int], recipe: str) -> dict[str, Wo
     dw = torch.empty_like(weight)
     buffers = [choices.view(torch.uint8), x.new_ones(len(x), 1), x, weight, g, y, dx, dw]
     matrices = [
-        fp8d_engine.Matrix("e4m3" if i == 0 else "bf16", *tensor.flatten(0, -2).shape)  # type: ignore[arg-type]
+        fp8d_engine.Matrix("e4m3" if i == 0 else "bf16", *tensor.flatten(0, -2).shape)
         for i, tensor in enumerate(buffers)
     ]
     described = fp8d_engine.GroupedProducts(
@@ -176,15 +176,13 @@ def run(device: str, with_peers: bool, failures: Failures) -> Iterator[Table]:
         rates = _rates(works, shape, device)
         for product in _PRODUCTS:
             found = {name: rates.get((name, product)) for name in runs}
-            ours, peer = rates["delayed", product], found["DeepGEMM"]
-            table.add(
-                {
-                    "Experts x rows, K to N": str(shape),
-                    "Product": product,
-                    **{name: rate and round(rate) for name, rate in found.items()},
-                    "Over bf16": ours / rates["bf16", product],
-                    "Over DeepGEMM": peer and ours / peer,
-                    "Skewed over equal": rates["delayed, skewed", product] / ours,
-                }
-            )
+            peer = found["DeepGEMM"]
+            row: dict[str, Cell] = {"Experts x rows, K to N": str(shape), "Product": product}
+            row |= {name: rate and round(rate) for name, rate in found.items()}
+            for recipe in _RECIPES:
+                ours = rates[recipe, product]
+                row[f"{recipe} over bf16"] = ours / rates["bf16", product]
+                row[f"{recipe} over DeepGEMM"] = peer and ours / peer
+                row[f"{recipe}, skewed over equal"] = rates[f"{recipe}, skewed", product] / ours
+            table.add(row)
     yield table

@@ -47,9 +47,9 @@ GroupedSourcePlan Gathered(const Input& tokens, const RoutingPlan& routing) {
 }
 
 // The passes of one of the two layers.
-class LayerPlanner {
+class StackPlanner {
  public:
-  LayerPlanner(const Experts& experts, const StackedLayer& layer, const RoutingPlan& routing,
+  StackPlanner(const Experts& experts, const StackedLayer& layer, const RoutingPlan& routing,
                Program& program)
       : layer_(layer),
         options_(experts.options),
@@ -178,9 +178,11 @@ class LayerPlanner {
 
 void PlanCombine(const RoutingPlan& routing, const Held& rows, int64_t cols, const Output& to,
                  Program& program) {
-  program.Grouped([=](Addresses at) {
-    return CombineJob{routing.Resolve(at), cols, at.Of(rows.place), at.Of(to.place), to.dtype};
-  });
+  program.Grouped(
+      [=](Addresses at) {
+        return CombineJob{routing.Resolve(at), cols, at.Of(rows.place), at.Of(to.place), to.dtype};
+      },
+      {to.place});
 }
 
 void ZeroGradWeight(const StackedLayer& layer, const Output& to, Program& program) {
@@ -219,7 +221,7 @@ absl::StatusOr<SavedExperts> PlanExpertsForward(const Experts& experts, const Ex
                                                    static_cast<int32_t>(experts.count), program));
   const RoutingPlan& routing = saved.routing;
 
-  const LayerPlanner gate_up(experts, experts.gate_up, routing, program);
+  const StackPlanner gate_up(experts, experts.gate_up, routing, program);
   ABSL_ASSIGN_OR_RETURN(
       saved.gate_and_up,
       gate_up.Forward(Gathered(pass.x, routing), prepared.gate_up, Lifetime::kKept, saved.gate_up));
@@ -230,7 +232,7 @@ absl::StatusOr<SavedExperts> PlanExpertsForward(const Experts& experts, const Ex
                                   .cols = experts.hidden()},
                                  routing,
                                  saved.gate_and_up.place};
-  const LayerPlanner down(experts, experts.down, routing, program);
+  const StackPlanner down(experts, experts.down, routing, program);
   ABSL_ASSIGN_OR_RETURN(const Held rows,
                         down.Forward(hidden, prepared.down, Lifetime::kPhase, saved.down));
   PlanCombine(routing, rows, experts.width(), pass.y, program);
@@ -253,7 +255,7 @@ absl::Status PlanExpertsBackward(const SavedExperts& saved, const ExpertsBackwar
   }
 
   const bool goes_on = pass.grad_input || pass.grad_weights || pass.gate_up.grad_weight;
-  const LayerPlanner down(experts, experts.down, routing, program);
+  const StackPlanner down(experts, experts.down, routing, program);
   ABSL_ASSIGN_OR_RETURN(
       GroupedOperands g,
       down.CastGradient(Gathered(dy, routing), saved.down, pass.down,
@@ -274,7 +276,7 @@ absl::Status PlanExpertsBackward(const SavedExperts& saved, const ExpertsBackwar
                                  saved.gate_and_up.place,
                                  grad_hidden.place,
                                  parts};
-  const LayerPlanner gate_up(experts, experts.gate_up, routing, program);
+  const StackPlanner gate_up(experts, experts.gate_up, routing, program);
   ABSL_ASSIGN_OR_RETURN(
       g, gate_up.CastGradient(source, saved.gate_up, pass.gate_up,
                               KeptIf(static_cast<bool>(pass.grad_input)), Lifetime::kPhase));

@@ -120,7 +120,7 @@ absl::StatusOr<GroupedOperands> PlanGroupedCast(const GroupedSourcePlan& plan,
 
   const GroupedCastStep step{job,
                              scaling,
-                             source.is_stack() ? Place{} : plan.routing.tables.place,
+                             plan.routing.tables.place,
                              plan.input,
                              plan.gradient,
                              plan.weight_gradient_parts,
@@ -129,7 +129,7 @@ absl::StatusOr<GroupedOperands> PlanGroupedCast(const GroupedSourcePlan& plan,
                              direct.scale_inv.place,
                              has_two_tables ? transposed.scale_inv.place : Place{},
                              request.used};
-  program.Grouped(step);
+  program.Grouped(step, {plan.input});
   if (scaling.samples) PlanSample(step, program);
   return GroupedOperands{direct, transposed};
 }
@@ -140,16 +140,18 @@ void PlanGroupedProduct(GroupedMatmulJob job, const RoutingPlan& routing, const 
   job.blockwise = a.blockwise;
   job.output_dtype = to.dtype;
   const std::array places = {a.data.place, a.scale_inv.place, b.data.place, b.scale_inv.place};
-  program.Grouped([=](Addresses at) {
-    GroupedMatmulJob resolved = job;
-    resolved.routing = routing.Resolve(at);
-    resolved.a = at.Of<uint8_t>(places[0]);
-    resolved.a_scale_inv = at.Of<float>(places[1]);
-    resolved.b = at.Of<uint8_t>(places[2]);
-    resolved.b_scale_inv = at.Of<float>(places[3]);
-    resolved.output = at.Of(to.place);
-    return resolved;
-  });
+  program.Grouped(
+      [=](Addresses at) {
+        GroupedMatmulJob resolved = job;
+        resolved.routing = routing.Resolve(at);
+        resolved.a = at.Of<uint8_t>(places[0]);
+        resolved.a_scale_inv = at.Of<float>(places[1]);
+        resolved.b = at.Of<uint8_t>(places[2]);
+        resolved.b_scale_inv = at.Of<float>(places[3]);
+        resolved.output = at.Of(to.place);
+        return resolved;
+      },
+      {a.data.place, b.data.place, to.place});
 }
 
 }  // namespace fp8d

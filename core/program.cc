@@ -111,8 +111,8 @@ void Program::MultiplyInto(Product product, Place sums, bool accumulate) {
   Matmul({std::move(product), {sums, pitch}, DType::kFp32, accumulate ? sums : Place{}});
 }
 
-void Program::Grouped(std::function<GroupedJob(Addresses)> job) {
-  phases_.back().emplace_back(GroupedStep{std::move(job)});
+void Program::Grouped(std::function<GroupedJob(Addresses)> job, std::vector<Place> matrices) {
+  phases_.back().emplace_back(GroupedStep{std::move(job), std::move(matrices)});
 }
 
 Input Program::AsRows(const Input& input, DType dtype) {
@@ -162,15 +162,17 @@ void Program::Run(size_t phase, Stream& stream, Addresses at, bool samples) cons
 }
 
 void Program::ForEachUse(size_t phase,
-                         absl::FunctionRef<void(const Region&, bool is_aligned)> visit) const {
+                         absl::FunctionRef<void(const Region&, size_t alignment)> visit) const {
   const auto visit_uses = [&](const Step& step) {
     // Asking the step for its job finds exactly the regions that Run() would.
     const auto note = [&](const Region& region) {
-      visit(region,
-            std::holds_alternative<MatmulStep>(step) || std::holds_alternative<GroupedStep>(step));
+      visit(region, std::holds_alternative<MatmulStep>(step) ? kPlaceAlignment : 1);
       return reinterpret_cast<std::byte*>(kPlaceAlignment);  // NOLINT(performance-no-int-to-ptr)
     };
     std::visit([&](const auto& plan) { plan.Resolve(Addresses(note)); }, step);
+    if (const auto* grouped = std::get_if<GroupedStep>(&step)) {
+      for (const Place matrix : grouped->matrices) visit(*matrix.region, kMatmulAlignment);
+    }
   };
   std::ranges::for_each(phases_[phase], visit_uses);
   std::ranges::for_each(sampling_[phase], visit_uses);

@@ -43,7 +43,7 @@ class Program {
   void Multiply(Product product, const Output& to, const Input& addend = {});
   // Writes or adds to an fp32 matrix that has the operands' padding.
   void MultiplyInto(Product product, Place sums, bool accumulate);
-  void Grouped(std::function<GroupedJob(Addresses)> job);
+  void Grouped(std::function<GroupedJob(Addresses)> job, std::vector<Place> matrices = {});
   // The steps that `plan` adds follow the phase's others, and only in a run that samples.
   void WhenSampling(absl::FunctionRef<void()> plan);
   // Launches nothing, but counts as a use of `place`.
@@ -62,9 +62,10 @@ class Program {
   size_t phase_count() const { return phases_.size(); }
 
   void Run(size_t phase, Stream& stream, Addresses at, bool samples) const;
-  // Visits each region that a phase reads or writes, once or more.
+  // Visits each region that a phase reads or writes, once or more, with the alignment that a
+  // GPU needs of it beyond that of its elements.
   void ForEachUse(size_t phase,
-                  absl::FunctionRef<void(const Region&, bool is_aligned)> visit) const;
+                  absl::FunctionRef<void(const Region&, size_t alignment)> visit) const;
   // Whether a phase needs Backend::ProductWorkspaceBytes().
   bool NeedsWorkspace(size_t phase) const;
   // Without those of sampling.

@@ -79,11 +79,25 @@ void ScalingState::Apply(const ScalingChange& change) {
   if (change.commits) Commit(change.digest);
 }
 
-void ScalingState::Merge(std::string_view name, Format format, float amax) {
-  Slot& slot = slots_.try_emplace(name, Slot{.format = format}).first->second;
-  if (amax <= slot.open_amax) return;
-  if (slot.open_amax == 0) open_.push_back(&slot);
-  slot.open_amax = amax;
+ScalingState::Handle ScalingState::HandleOf(std::string_view slot) {
+  const auto found = slots_.find(slot);
+  return found == slots_.end() ? nullptr : &found->second;
+}
+
+DelayedScale ScalingState::ScaleOf(Handle slot, Format format) const {
+  return ScaleFor(slot == nullptr ? 0 : slot->amax, format);
+}
+
+void ScalingState::Merge(Handle slot, float amax) {
+  if (amax <= slot->open_amax) return;
+  if (slot->open_amax == 0) open_.push_back(slot);
+  slot->open_amax = amax;
+}
+
+ScalingState::Handle ScalingState::Merge(std::string_view name, Format format, float amax) {
+  Handle slot = &slots_.try_emplace(name, Slot{.format = format}).first->second;
+  Merge(slot, amax);
+  return slot;
 }
 
 void ScalingState::Commit(uint64_t digest) {

@@ -34,7 +34,14 @@ struct ScalingChange {
 
 // A run's slots and its step: the delayed-scaling rules of docs/sessions.md. Not thread-safe.
 class ScalingState {
+ private:
+  struct Slot;
+
  public:
+  // Saves looking a slot up by name, and lasts as long as the state. Null is a slot that is not
+  // there.
+  using Handle = Slot*;
+
   // `snapshot` has passed Validate().
   explicit ScalingState(const Snapshot& snapshot);
   ScalingState(const ScalingState&) = delete;
@@ -56,6 +63,13 @@ class ScalingState {
 
   void Apply(const ScalingChange& change);
 
+  Handle HandleOf(std::string_view slot);
+  // For a cast in the open step.
+  DelayedScale ScaleOf(Handle slot, Format format) const;
+  // These raise a slot's open amax. The second makes the slot if it is not there.
+  void Merge(Handle slot, float amax);
+  Handle Merge(std::string_view name, Format format, float amax);
+
  private:
   struct Slot {
     Format format;
@@ -74,7 +88,6 @@ class ScalingState {
   float Choose(const std::vector<float>& history) const;
   SlotSnapshot Describe(std::string_view name, const Slot& slot) const;
 
-  void Merge(std::string_view name, Format format, float amax);
   // Takes time in proportion to the slots that saw an amax.
   void Commit(uint64_t digest);
 

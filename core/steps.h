@@ -4,6 +4,7 @@
 #define FP8D_CORE_STEPS_H_
 
 #include <functional>
+#include <vector>
 
 #include "core/matrix.h"
 #include "kernels/grouped.h"
@@ -106,6 +107,8 @@ struct MatmulStep {
 // grouped_steps.h makes these.
 struct GroupedStep {
   std::function<GroupedJob(Addresses)> resolve;
+  // Those of its matrices that may be the caller's.
+  std::vector<Place> matrices;
 
   GroupedJob Resolve(Addresses at) const { return resolve(at); }
 };

@@ -106,8 +106,9 @@ struct RouteJob {
 
 // With f the activation and w a row's weight. The last two read bf16, by row.
 enum class GroupedProducer : uint8_t {
-  // The experts' weights: [experts, stack_rows, cols]. They take no padding, but in a transpose. If
-  // they are E4M3 already, they are only transposed, and the job needs no scales.
+  // The experts' weights: [experts, stack_rows, cols]. They take no padding, but in a transpose. An
+  // expert that no token has chosen is left out. If they are E4M3 already, they are only
+  // transposed, and the job needs no scales.
   kStack,
   // Each row is its token's in `input`.
   kGather,
@@ -128,7 +129,6 @@ struct GroupedSource {
   GroupedProducer producer = GroupedProducer::kGather;
   DType dtype = DType::kBf16;
   Activation activation = Activation::kSilu;
-  // A stack uses only its number of experts.
   Routing routing;
   int64_t stack_rows = 0;
   int64_t cols = 0;
@@ -149,7 +149,8 @@ struct GroupedSource {
 
   // These two read device memory.
   FP8D_INLINE Segment SegmentOf(int32_t expert) const {
-    if (!is_stack()) return routing.segments()[expert];
+    const Segment routed = routing.segments()[expert];
+    if (!is_stack() || routed.rows == 0) return routed;
     const Segment first{0, static_cast<int32_t>(stack_rows)};
     return {expert * first.bands(), first.rows};
   }
@@ -159,11 +160,10 @@ struct GroupedSource {
       return {found.expert, found.rows, int64_t{band} * kBand};
     }
     const auto each = static_cast<uint32_t>(CeilDiv(stack_rows, kBand));
-    const uint32_t expert = band / each;
-    const int64_t before = int64_t{band - expert * each} * kBand;
-    return {static_cast<int32_t>(expert),
-            static_cast<int32_t>(stack_rows - before < kBand ? stack_rows - before : kBand),
-            expert * stack_rows + before};
+    const auto expert = static_cast<int32_t>(band / each);
+    const auto before = static_cast<int32_t>(band % each) * kBand;
+    const int32_t left = SegmentOf(expert).rows - before;
+    return {expert, left < 0 ? 0 : left < kBand ? left : kBand, expert * stack_rows + before};
   }
 };
 

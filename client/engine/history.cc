@@ -22,6 +22,8 @@ void CastCounts::Add(const CastCounts& more) {
 void History::Load(const Snapshot& snapshot) {
   const std::scoped_lock lock(mutex_);
   state_ = std::make_unique<ScalingState>(snapshot);
+  for (Row& row : rows_) row.handle = nullptr;
+  FindHandles();
   records_.clear();
   queued_amaxes_ = 0;
 }
@@ -52,7 +54,8 @@ bool History::HasSlot(const std::string& slot) const {
 
 size_t History::AddRow(std::string slot, Format format) {
   const std::scoped_lock lock(mutex_);
-  rows_.push_back({std::move(slot), format});
+  const ScalingState::Handle handle = state_->HandleOf(slot);
+  rows_.push_back({.slot = std::move(slot), .format = format, .handle = handle});
   return rows_.size() - 1;
 }
 
@@ -66,9 +69,15 @@ void History::Reset(std::span<ScalingRow> table) const {
   ResetLocked(table);
 }
 
+void History::FindHandles() {
+  for (Row& row : rows_) {
+    if (row.handle == nullptr) row.handle = state_->HandleOf(row.slot);
+  }
+}
+
 void History::ResetLocked(std::span<ScalingRow> table) const {
   for (size_t i = 0; i < table.size(); ++i) {
-    table[i] = {state_->ScaleOf(rows_[i].slot, rows_[i].format, state_->step())};
+    table[i] = {state_->ScaleOf(rows_[i].handle, rows_[i].format)};
   }
 }
 
@@ -96,8 +105,9 @@ void History::ForgetQuality(size_t row) {
 
 std::vector<OperandHealth> History::Worst() const {
   std::vector<OperandHealth> worst;
-  for (const auto& [slot, format, counts, quality] : rows_) {
-    if (quality) worst.push_back({slot, {counts.recasts, counts.nonfinite, quality}});
+  for (const Row& row : rows_) {
+    if (!row.quality) continue;
+    worst.push_back({row.slot, {row.counts.recasts, row.counts.nonfinite, row.quality}});
   }
   KeepWorst(worst, kWorstOperands);
   return worst;
@@ -106,6 +116,8 @@ std::vector<OperandHealth> History::Worst() const {
 void History::Commit(std::span<ScalingRow> tables, size_t rows, StepRecord record) {
   const std::scoped_lock lock(mutex_);
   ScalingChange& change = record.change;
+  state_->Apply({.amaxes = change.amaxes});
+  if (!change.amaxes.empty()) FindHandles();
   bool has_samples = false;
   for (size_t i = 0; i < tables.size(); ++i) {
     Row& row = rows_[i % rows];
@@ -113,7 +125,11 @@ void History::Commit(std::span<ScalingRow> tables, size_t rows, StepRecord recor
     const CastCounts counts{elements, tally.nonfinite, tally.clipped, tally.recasts};
     row.counts.Add(counts);
     record.counts.Add(counts);
-    if (tally.amax > 0) change.amaxes.push_back({row.slot, row.format, tally.amax});
+    if (tally.amax > 0) {
+      if (row.handle == nullptr) row.handle = state_->Merge(row.slot, row.format, 0);
+      state_->Merge(row.handle, tally.amax);
+      if (keeps_records_) change.amaxes.push_back({row.slot, row.format, tally.amax});
+    }
     if (const auto quality = Quality::Of(tables[i].samples)) {
       row.quality = quality;
       has_samples = true;
@@ -122,7 +138,7 @@ void History::Commit(std::span<ScalingRow> tables, size_t rows, StepRecord recor
   if (has_samples && keeps_records_) record.worst = Worst();
   change.step = state_->step();
   change.commits = true;
-  state_->Apply(change);
+  state_->Apply({.commits = true, .digest = change.digest});
   ResetLocked(tables.first(rows));
   if (keeps_records_) Queue(std::move(record));
 }

@@ -87,8 +87,11 @@ class History {
     Format format;
     CastCounts counts;
     std::optional<Quality> quality;
+    // The stream stands still during a commit, and experts have thousands of rows.
+    ScalingState::Handle handle = nullptr;
   };
 
+  void FindHandles();
   void ResetLocked(std::span<ScalingRow> table) const;
   std::vector<OperandHealth> Worst() const;
   void Queue(StepRecord record);

@@ -1,5 +1,6 @@
 #include "client/engine/plan.h"
 
+#include <algorithm>
 #include <map>
 #include <optional>
 #include <ranges>
@@ -43,7 +44,7 @@ void Plan::AddBuffers(std::span<BufferRegion* const> regions, bool each_apart) {
     const bool apart = each_apart || (total > kMaxSharedBytes && region->size >= kLargeRegionBytes);
     region->buffer = apart || !shared ? buffers_.size() : *shared;
     if (!apart) shared = region->buffer;
-    if (region->buffer == buffers_.size()) buffers_.push_back({.aligned = true});
+    if (region->buffer == buffers_.size()) buffers_.push_back({.alignment = kPlaceAlignment});
     size_t& bytes = buffers_[region->buffer].bytes;
     region->offset = std::exchange(bytes, bytes + Aligned(region->size));
   }
@@ -51,13 +52,13 @@ void Plan::AddBuffers(std::span<BufferRegion* const> regions, bool each_apart) {
 
 void Plan::Seal(bool fixed_buffers) {
   std::vector<std::set<const Region*>> used(phases_.size());
-  std::set<const Region*> aligned;
+  std::map<const Region*, size_t> alignments;
   std::map<const Region*, Span> spans;
   for (size_t i = 0; i < phases_.size(); ++i) {
     Phase& phase = phases_[i];
-    program_.ForEachUse(i, [&](const Region& region, bool is_aligned) {
+    program_.ForEachUse(i, [&](const Region& region, size_t alignment) {
       used[i].insert(&region);
-      if (is_aligned) aligned.insert(&region);
+      alignments[&region] = std::max(alignments[&region], alignment);
     });
     if (program_.NeedsWorkspace(i)) {
       phase.workspace = NewRegion(backend().ProductWorkspaceBytes()).get();
@@ -84,7 +85,10 @@ void Plan::Seal(bool fixed_buffers) {
   const auto buffer_of = [](const Region* region) {
     return static_cast<const BufferRegion*>(region)->buffer;
   };
-  for (const Region* region : aligned) buffers_[buffer_of(region)].aligned = true;
+  for (const auto& [region, alignment] : alignments) {
+    size_t& own = buffers_[buffer_of(region)].alignment;
+    own = std::max(own, alignment);
+  }
   for (size_t i = 0; i < phases_.size(); ++i) {
     const auto buffers = used[i] | std::views::transform(buffer_of);
     const std::set<size_t> distinct(buffers.begin(), buffers.end());

@@ -21,8 +21,8 @@ class Plan final : public Memory {
  public:
   struct Buffer {
     size_t bytes = 0;
-    // Whether a product or a grouped job reads or writes it, and so it must be aligned.
-    bool aligned = false;
+    // What a GPU needs of its address, beyond the size of an element.
+    size_t alignment = 1;
   };
 
   explicit Plan(std::shared_ptr<Device> device) : device_(std::move(device)) {}

@@ -17,9 +17,9 @@ class DescribedPlan {
  public:
   DescribedPlan(const std::shared_ptr<Device>& device, nb::handle work, bool fixed_buffers)
       : plan_(device), tensors_(work, plan_) {
-    const auto plan = nb::hasattr(work, "parts")  ? PlanBlock
-                      : nb::hasattr(work, "down") ? PlanExperts
-                                                  : PlanGroupedProducts;
+    const auto plan = Parse<decltype(&PlanBlock)>(
+        "description", Field<std::string>(work.type(), "__name__"),
+        {{"Block", PlanBlock}, {"Experts", PlanExperts}, {"GroupedProducts", PlanGroupedProducts}});
     forward_phases_ = plan(work, tensors_, plan_.program());
     plan_.Seal(fixed_buffers);
   }
@@ -91,7 +91,7 @@ class DescribedPlan {
                  : tensor.bytes() < buffer.bytes) {
       Raise(Invalid("a tensor's size or type is not what it was in the forward pass"));
     }
-    const size_t alignment = buffer.aligned && device.gpu() ? kPlaceAlignment : 1;
+    const size_t alignment = device.gpu() ? buffer.alignment : 1;
     // A wrapper, such as a collective's pending result, has no memory of its own.
     if (tensor.data() == nullptr && tensor.size() > 0) return false;
     return tensor.IsPacked(is_given && tensors_[index].is_column_major()) &&

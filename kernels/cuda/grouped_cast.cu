@@ -119,6 +119,15 @@ FP8D_DEVICE void CloseTallies(const GroupedCastJob& job) {
   }
 }
 
+FP8D_DEVICE bool IsAnyRecastDue(const GroupedCastJob& job) {
+  bool is_due = false;
+  for (auto e = static_cast<int32_t>(threadIdx.x); e < job.source.routing.experts;
+       e += kBlockThreads) {
+    is_due |= job.NeedsRecast(e) && job.source.SegmentOf(e).rows > 0;
+  }
+  return __syncthreads_or(is_due) != 0;
+}
+
 __global__ void OnlyCloseTallies(const __grid_constant__ GroupedCastJob job) { CloseTallies(job); }
 
 template <typename Reader>
@@ -127,6 +136,7 @@ __global__ void __launch_bounds__(kBlockThreads, Reader::kBlocksPerSm)
   __shared__ Shared shared;
   CloseTallies(job);
   const GroupedSource& source = job.source;
+  if (job.stored && !IsAnyRecastDue(job)) return;
   const auto tiles = static_cast<uint32_t>(source.max_bands() * source.tiles_across());
   // Each lane looks at one of the block's next tiles.
   for (uint32_t first = blockIdx.x; first < tiles; first += kWarp * gridDim.x) {
@@ -210,6 +220,7 @@ __global__ void __launch_bounds__(kBlockThreads)
     TransposeStack(const __grid_constant__ GroupedCastJob job) {
   __shared__ Shared shared;
   const BandPatch patch = PatchAt(job.source, blockIdx.x);
+  if (patch.rows.rows == 0) return;
   const auto* from = static_cast<const uint8_t*>(job.source.input) + patch.col;
   uint2 bytes[kVec] = {};
 #pragma unroll

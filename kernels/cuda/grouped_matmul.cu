@@ -6,36 +6,15 @@
 // summation.
 
 #include <algorithm>
-#include <cstdlib>
 
 #include "kernels/cuda/driver.h"
 #include "kernels/cuda/grouped.h"
-#include "kernels/cuda/grouped_tiles.cuh"
-#include "kernels/cuda/hopper.cuh"
+#include "kernels/cuda/grouped_stages.cuh"
 
 namespace fp8d::cuda {
 namespace {
 
 using namespace hopper;  // NOLINT(google-build-using-namespace)
-
-constexpr int kGroupThreads = 4 * kWarp;
-constexpr int kMathWarps = 8;
-constexpr int kThreads = kMathWarps * kWarp + kGroupThreads;
-constexpr int kBoxBytes = kBand * kBand;
-// A warp stores its 16 rows in boxes that are 128 bytes wide.
-constexpr int kWarpRows = 16;
-constexpr int kSums = kProductCols / 2;
-
-// How a step's product reaches the sums.
-enum class Summing {
-  // In the tensor cores, whose sums keep about 14 bits.
-  kFast,
-  // These add each step in fp32: as it is, times a strip's scale and a tile's, or times two
-  // strips'.
-  kPromoted,
-  kStripsByTiles,
-  kStripsByStrips,
-};
 
 struct Arguments {
   CUtensorMap a;
@@ -49,48 +28,6 @@ struct Arguments {
   int tiles_across;
   GroupedProduct product;
   DType output_dtype;
-};
-
-// What the loading warp tells the others, in a tile's first stage.
-struct TileNote {
-  int steps;
-  int rows;
-  int3 output;
-  float factor;
-  // For kStripsByTiles: the entry of each half of `b`, and how far it moves in a step.
-  int b_scales[2];
-  int b_scale_step;
-};
-
-template <Summing kSumming, int kVariant>
-struct Shared {
-  static constexpr int kStrips = kSumming == Summing::kStripsByStrips  ? 3
-                                 : kSumming == Summing::kStripsByTiles ? 1
-                                                                       : 0;
-  // What 227 KiB have room for.
-  static constexpr int kStages = kStrips == 3 || kVariant == 1 ? 3 : 4;
-  static constexpr int kOutputBoxes = kStages == 3 ? 4 : 2;
-  static constexpr int kStageBytes = 3 * kBoxBytes + kStrips * kBand * sizeof(float);
-
-  // Of each stage: `a`, and the two halves of `b`.
-  uint8_t boxes[kStages][3][kBoxBytes];
-  uint8_t output[kMathWarps][kOutputBoxes][kWarpRows * kBand];
-  float strips[kStages][kStrips > 0 ? kStrips : 1][kBand];
-  Barrier full[kStages];
-  Barrier empty[kStages];
-  TileNote notes[kStages];
-};
-
-// A position in the ring of stages.
-template <int kStages>
-struct Ring {
-  FP8D_DEVICE void Advance() {
-    stage = stage == kStages - 1 ? 0 : stage + 1;
-    parity ^= stage == 0;
-  }
-
-  uint32_t stage = 0;
-  uint32_t parity = 0;
 };
 
 // The second half of the last tile across may lie outside the result.
@@ -109,6 +46,7 @@ FP8D_DEVICE TileNote NoteOf(const Arguments& args, const ProductTile& tile) {
     for (int half = 0; half < 2; ++half) {
       note.b_scales[half] = tile.first_band * args.tiles_across +
                             AcrossOf(args, tile, half) * (is_transposed ? 1 : tile.steps);
+      note.first_b_scales[half] = args.b_scale_inv[note.b_scales[half]];
     }
   } else if constexpr (kSumming != Summing::kStripsByStrips) {
     note.factor = args.a_scale_inv[tile.expert] * args.b_scale_inv[tile.expert];
@@ -160,7 +98,7 @@ FP8D_DEVICE void LoadTiles(const Arguments& args, Memory& shared) {
     const ProductTile tile = args.schedule.At(round);
     const TileNote note = NoteOf<kSumming>(args, tile);
     for (int turn = 0; turn < kWarp; ++turn) {
-      for (int step = 0; lane == turn && step < max(tile.steps, 1); ++step, ring.Advance()) {
+      for (int step = 0; lane == turn && step < max(tile.steps, 1); ++step, ring = ring.Next()) {
         shared.empty[ring.stage].Wait(ring.parity);
         if (step == 0) shared.notes[ring.stage] = note;
         if (tile.steps > 0) {
@@ -172,44 +110,6 @@ FP8D_DEVICE void LoadTiles(const Arguments& args, Memory& shared) {
       ring = {__shfl_sync(kAllLanes, ring.stage, turn), __shfl_sync(kAllLanes, ring.parity, turn)};
       if (__shfl_sync(kAllLanes, tile.steps, turn) < 0) return;
     }
-  }
-}
-
-// Calls `release` once the stage is no longer needed.
-template <Summing kSumming, Format kFormat, typename Memory, typename Release>
-FP8D_DEVICE void AddStep(float (&sums)[kSums], const Memory& shared, uint32_t stage, int warp,
-                         float2 tile_scales, Release release) {
-  const uint32_t lane = threadIdx.x % kWarp;
-  const uint32_t a = AddressOf(shared.boxes[stage][0]) + warp / 4 * kBoxBytes / 2;
-  if constexpr (kSumming == Summing::kFast) {
-    Multiply<kFormat>(sums, a, AddressOf(shared.boxes[stage][1]), true);
-    release();
-  } else {
-    float2 of_rows = {1, 1};
-    if constexpr (Memory::kStrips > 0) {
-      const float* strip = shared.strips[stage][0] + warp * kWarpRows + lane / 4;
-      of_rows = {strip[0], strip[8]};
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      float part[kSums / 2];
-      Multiply<kFormat>(part, a, AddressOf(shared.boxes[stage][1 + half]), false);
-      if (half == 1 && Memory::kStrips < 3) release();
-      const float of_tile = half == 0 ? tile_scales.x : tile_scales.y;
-      float2 of_cols = {of_tile, of_tile};
-#pragma unroll
-      for (int i = 0; i < kSums / 2; ++i) {
-        if constexpr (Memory::kStrips == 3) {
-          if (i % 4 == 0) {
-            of_cols = reinterpret_cast<const float2*>(shared.strips[stage][1 + half])[i + lane % 4];
-          }
-        }
-        const float scale =
-            (i % 4 < 2 ? of_rows.x : of_rows.y) * (i % 2 == 0 ? of_cols.x : of_cols.y);
-        sums[half * kSums / 2 + i] += part[i] * scale;
-      }
-    }
-    if (Memory::kStrips == 3) release();
   }
 }
 
@@ -249,36 +149,21 @@ FP8D_DEVICE void StoreRows(const float (&sums)[kSums], float factor, const CUten
 }
 
 template <Summing kSumming, Format kFormat, typename Memory>
-FP8D_DEVICE void MultiplyTiles(const Arguments& args, Memory& shared) {
-  // The shuffle tells the compiler that a warp's lanes agree.
-  const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarp), 0);
-  const uint32_t lane = threadIdx.x % kWarp;
-  Ring<Memory::kStages> ring;
-  // The partner may load into this block's stage, so both hear that it is free.
-  const auto release = [&] {
-    __syncwarp();
-    if (lane < 2) shared.empty[ring.stage].ArriveAt(lane);
-  };
+FP8D_DEVICE void MultiplyTiles(const Arguments& args, Memory& shared, int warp) {
+  StageReader<kFormat, Memory> reader(shared, warp);
   while (true) {
-    shared.full[ring.stage].Wait(ring.parity);
-    const TileNote note = shared.notes[ring.stage];
+    const TileNote note = reader.AwaitNote();
     if (note.steps < 0) break;
-    float sums[kSums] = {};
-    if (note.steps > 0 && warp / 4 * kBand / 2 < note.rows) {
-      for (int step = 0; step < note.steps; ++step, ring.Advance()) {
-        float2 tile_scales = {1, 1};
-        if constexpr (kSumming == Summing::kStripsByTiles) {
-          const float* scales = args.b_scale_inv + step * note.b_scale_step;
-          tile_scales = {__ldg(scales + note.b_scales[0]), __ldg(scales + note.b_scales[1])};
-        }
-        shared.full[ring.stage].Wait(ring.parity);
-        AddStep<kSumming, kFormat>(sums, shared, ring.stage, warp, tile_scales, release);
-      }
+    float sums[kSums];
+    Clear(sums);
+    if (note.steps == 0 || warp / 4 * kBand / 2 >= note.rows) {
+      reader.Skip(max(note.steps, 1));
+    } else if constexpr (kSumming == Summing::kFast) {
+      reader.SumFast(sums, note.steps);
+    } else if constexpr (kSumming == Summing::kPromoted) {
+      reader.SumPromoted(sums, note.steps);
     } else {
-      for (int step = 0; step < max(note.steps, 1); ++step, ring.Advance()) {
-        shared.full[ring.stage].Wait(ring.parity);
-        release();
-      }
+      reader.SumScaled(sums, note, args.b_scale_inv);
     }
     if (warp * kWarpRows >= note.rows) continue;
     const int3 at = {note.output.x, note.output.y + warp * kWarpRows, note.output.z};
@@ -293,11 +178,11 @@ FP8D_DEVICE void MultiplyTiles(const Arguments& args, Memory& shared) {
   AwaitStores<0>();
 }
 
-template <Summing kSumming, Format kFormat, int kVariant>
+template <Summing kSumming, Format kFormat>
 __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1)
     GroupedMatmul(const __grid_constant__ Arguments args) {
   extern __shared__ __align__(1024) uint8_t memory[];
-  auto& shared = *reinterpret_cast<Shared<kSumming, kVariant>*>(memory);
+  auto& shared = *reinterpret_cast<Shared<kSumming>*>(memory);
   if (threadIdx.x < shared.kStages) {
     shared.full[threadIdx.x].Init(1);
     shared.empty[threadIdx.x].Init(2 * kMathWarps);
@@ -305,13 +190,13 @@ __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(kThreads, 1)
   }
   SyncCluster();
   // Neither block ends while the other may still arrive at its barriers.
-  if (threadIdx.x >= kMathWarps * kWarp) {
+  if (const int warp = Uniform(static_cast<int>(threadIdx.x / kWarp)); warp >= kMathWarps) {
     GiveUpRegisters<40>();
-    if (threadIdx.x / kWarp == kMathWarps) LoadTiles<kSumming>(args, shared);
+    if (warp == kMathWarps) LoadTiles<kSumming>(args, shared);
     SyncCluster();
   } else {
     TakeRegisters<232>();
-    MultiplyTiles<kSumming, kFormat>(args, shared);
+    MultiplyTiles<kSumming, kFormat>(args, shared, warp);
     SyncCluster();
   }
 }
@@ -340,14 +225,10 @@ bool Encode(CUtensorMap& map, const void* data, DType dtype, TensorShape shape, 
                                      CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
-template <Summing kSumming, Format kFormat = Format::kE4M3, int kVariant = 0>
+template <Summing kSumming, Format kFormat = Format::kE4M3>
 cudaError_t Launch(const Arguments& args, cudaStream_t stream) {
-  if constexpr (kVariant == 0) {
-    if (std::getenv("FP8D_VARIANT") && std::atoi(std::getenv("FP8D_VARIANT")) == 1)
-      return Launch<kSumming, kFormat, 1>(args, stream);
-  }
-  const auto kernel = GroupedMatmul<kSumming, kFormat, kVariant>;
-  constexpr int kBytes = sizeof(Shared<kSumming, kVariant>);
+  const auto kernel = GroupedMatmul<kSumming, kFormat>;
+  constexpr int kBytes = sizeof(Shared<kSumming>);
   static_assert(kBytes <= 227 << 10);
   int device = 0;
   int sms = 0;

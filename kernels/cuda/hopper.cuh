@@ -27,12 +27,13 @@ class Barrier {
                  : "memory");
   }
 
-  // At this barrier of the cluster's block `rank`.
-  FP8D_DEVICE void ArriveAt(uint32_t rank) {
+  // At this barrier of the cluster's block `rank`, if `wanted`.
+  FP8D_DEVICE void ArriveAt(uint32_t rank, bool wanted) {
     asm volatile(
-        "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;\n"
-        "mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address()),
-        "r"(rank)
+        "{ .reg .b32 there; .reg .pred wanted; setp.ne.b32 wanted, %2, 0;\n"
+        "@wanted mapa.shared::cluster.u32 there, %0, %1;\n"
+        "@wanted mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(address()),
+        "r"(rank), "r"(static_cast<int>(wanted))
         : "memory");
   }
 
@@ -121,11 +122,6 @@ FP8D_DEVICE void TakeRegisters() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount));
 }
 
-// Describes rows of 128 bytes under the 128-byte swizzle, in groups of eight.
-FP8D_DEVICE uint64_t DescriptorOf(uint32_t rows) {
-  return uint64_t{1} << 62 | uint64_t{1024 >> 4} << 32 | 1 << 16 | (rows & 0x3FFFF) >> 4;
-}
-
 // clang-format off
 #define FP8D_TENS(D) "%" #D "0,%" #D "1,%" #D "2,%" #D "3,%" #D "4,%" #D "5,%" #D "6,%" #D "7,%" #D "8,%" #D "9,"
 #define FP8D_SIXTY FP8D_TENS() FP8D_TENS(1) FP8D_TENS(2) FP8D_TENS(3) FP8D_TENS(4) FP8D_TENS(5)
@@ -165,20 +161,48 @@ FP8D_DEVICE void StartProduct(float (&sums)[kSums], uint64_t a, uint64_t b, int 
 template <int kSums>
 FP8D_DEVICE void Pin(float (&sums)[kSums]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (int i = 0; i < kSums; ++i) asm volatile("" : "+f"(sums[i])::"memory");
 }
 
-// The same over a depth of 128, from the rows at `a` and `b`. It waits for the result.
-template <Format kFormatOfA, int kSums>
-FP8D_DEVICE void Multiply(float (&sums)[kSums], uint32_t a, uint32_t b, bool adds) {
+// Describes rows of 128 bytes under the 128-byte swizzle, in groups of eight. `rows` is their
+// address over 16.
+FP8D_DEVICE uint64_t DescriptorOf(uint32_t rows) {
+  constexpr uint32_t kHigh = 1U << 30 | 1024 >> 4;
+  uint64_t descriptor;
+  asm("mov.b64 %0, {%1, %2};" : "=l"(descriptor) : "r"(rows), "n"(kHigh));
+  return descriptor;
+}
+
+// Zeros that the compiler knew of would give the first step code of its own, and spill registers.
+template <int kSums>
+FP8D_DEVICE void Clear(float (&sums)[kSums]) {
+#pragma unroll
+  for (int i = 0; i < kSums; ++i) asm volatile("mov.b32 %0, 0;" : "=f"(sums[i]));
+}
+
+// Before the first of some steps that run together.
+template <int kSums>
+FP8D_DEVICE void BeginSteps(float (&sums)[kSums]) {
   Pin(sums);
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
+
+// Starts a product over a depth of 128. `a` and `b` are as for DescriptorOf().
+template <Format kFormatOfA, int kSums>
+FP8D_DEVICE void StartStep(float (&sums)[kSums], uint32_t a, uint32_t b, bool adds) {
 #pragma unroll
   for (int depth = 0; depth < 128; depth += 32) {
-    StartProduct<kFormatOfA>(sums, DescriptorOf(a) + depth / 16, DescriptorOf(b) + depth / 16,
+    StartProduct<kFormatOfA>(sums, DescriptorOf(a + depth / 16), DescriptorOf(b + depth / 16),
                              adds || depth > 0);
   }
-  asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// After the last of them.
+FP8D_DEVICE void EndSteps() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int kSums>
+FP8D_DEVICE void AwaitSteps(float (&sums)[kSums]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   Pin(sums);
 }
 

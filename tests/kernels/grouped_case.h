@@ -94,7 +94,8 @@ class GroupedCastCase {
                                                              : job.scale_inv;
   }
   int64_t RowsOf(int expert) const {
-    return job.source.is_stack() ? job.source.stack_rows : std::ssize(routed_.members[expert]);
+    const int64_t routed = std::ssize(routed_.members[expert]);
+    return job.source.is_stack() && routed > 0 ? job.source.stack_rows : routed;
   }
 
   // These take a row of the expert's own.

@@ -103,7 +103,7 @@ TEST_P(GroupedCastTest, GathersEachExpertsTokens) {
 }
 
 TEST_P(GroupedCastTest, CastsAStackAndTransposesItsBytes) {
-  const RoutedCase routed(*this, {0}, 1, 3);
+  const RoutedCase routed(*this, {2, 0}, 1, 3);
   constexpr int64_t kRows = 176;
   constexpr int64_t kCols = 272;
   for (const GroupedScales scales : {GroupedScales::kExpert, GroupedScales::kTile}) {
@@ -121,6 +121,8 @@ TEST_P(GroupedCastTest, CastsAStackAndTransposesItsBytes) {
                          Format::kE4M3, scales);
     cast.Run();
     ExpectCast(cast, values, 0);
+    EXPECT_EQ(cast.Byte(false, 1, 0, 0), kPoison) << "no token has chosen it";
+    EXPECT_EQ(cast.tallies[1].amax, 0);
 
     constexpr size_t kBytes = size_t{3} * 2 * kBand * kCols;
     GroupedCastJob again{.source = cast.job.source, .transposed = Poisoned<uint8_t>(kBytes)};

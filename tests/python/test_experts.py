@@ -117,7 +117,7 @@ def test_an_expert_with_no_tokens_gets_a_zero_dw_and_keeps_its_history(session):
     assert not grad_gate_up[IDLE].any()
     assert not grad_down[IDLE].any()
     for layer in "gate_up_proj", "down_proj":
-        for operand in "input", "grad_output":
+        for operand in "input", "weight", "grad_output":
             idle = f"moe.{layer}.{IDLE}/{operand}"
             assert len(after[idle].history) == 1
             assert after[idle] == before[idle]
@@ -429,7 +429,8 @@ def test_the_metrics_count_its_kernels_and_casts(start_server, device):
             assert server.metric("fp8d_kernel_duration_seconds_count", kernel=kernel) > 0
         flops = server.metric("fp8d_kernel_flops_total", kernel="grouped_matmul")
         assert flops == 3 * 2 * rows * weights / EXPERTS
-        assert server.metric("fp8d_input_elements_total") == weights + rows * (
+        chosen = weights // EXPERTS * len(np.unique(CHOICES))
+        assert server.metric("fp8d_input_elements_total") == chosen + rows * (
             2 * WIDTH + 3 * HIDDEN
         )
         assert server.metric("fp8d_calls_total", method="Backward") == 1

@@ -108,8 +108,19 @@ def test_an_idle_expert_gets_a_zero_gradient_and_keeps_its_history(device, recip
     for slot, history in histories(tie).items():
         if ".3/" not in slot:
             assert len(history) == 2
-        elif not slot.endswith("weight"):
+        else:
             assert history == before[slot]
+
+
+def test_every_module_records_wherever_its_scales_lie_in_the_table(device):
+    modules = nn.ModuleList()
+    for _ in range(4):
+        modules.extend([experts(device), nn.Linear(WIDTH, WIDTH, device=device)])
+    tie = tied(convert(modules))
+    for module in modules[::2]:
+        results(module, *batch(device))
+    tie.step()
+    assert [len(history) for history in histories(tie).values()] == [1] * (4 * 6 * COUNT)
 
 
 @pytest.mark.parametrize("tokens", [1, 127, 128, 257])

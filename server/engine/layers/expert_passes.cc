@@ -1,6 +1,7 @@
 #include "server/engine/layers/expert_passes.h"
 
 #include <array>
+#include <bitset>
 #include <memory>
 #include <string>
 #include <tuple>
@@ -54,8 +55,10 @@ class DenseTensors {
   std::vector<std::pair<Input, Output>> deliveries_;
 };
 
-// `choices` has a row for each row of `router_weights`, which is [tokens, top_k].
-absl::Status CheckChoices(const absl::Cord& choices, const Input& router_weights, int64_t experts) {
+// `choices` has a row for each row of `router_weights`, which is [tokens, top_k]. It returns how
+// many experts are chosen.
+absl::StatusOr<int64_t> CheckChoices(const absl::Cord& choices, const Input& router_weights,
+                                     int64_t experts) {
   const size_t bytes = router_weights.size() * sizeof(int64_t);
   if (choices.size() != bytes) {
     return Invalid(choices.size(), " bytes given, but an int64 for each of the ",
@@ -63,12 +66,15 @@ absl::Status CheckChoices(const absl::Cord& choices, const Input& router_weights
   }
   std::vector<int64_t> numbers(router_weights.size());
   Flatten(choices, reinterpret_cast<std::byte*>(numbers.data()));
+  std::bitset<kMaxExperts> chosen;
   for (int64_t i = 0; i < router_weights.size(); ++i) {
-    if (numbers[i] >= 0 && numbers[i] < experts) continue;
-    return Invalid("token ", i / router_weights.cols, " has expert ", numbers[i], " at position ",
-                   i % router_weights.cols, ", but the experts are 0 to ", experts - 1);
+    if (numbers[i] < 0 || numbers[i] >= experts) {
+      return Invalid("token ", i / router_weights.cols, " has expert ", numbers[i], " at position ",
+                     i % router_weights.cols, ", but the experts are 0 to ", experts - 1);
+    }
+    chosen.set(numbers[i]);
   }
-  return absl::OkStatus();
+  return static_cast<int64_t>(chosen.count());
 }
 
 absl::StatusOr<std::shared_ptr<const Layer>> FindStack(const std::string& name, Planner& planner) {
@@ -156,7 +162,8 @@ class ExpertsForwardPlanner {
                      Describe(op_.input), ", but they must be [..., top_k] and [..., width], with ",
                      "top_k at least 1");
     }
-    ABSL_RETURN_IF_ERROR(In(CheckChoices(given_.choices, weights, gate_up.experts), "choices"));
+    ABSL_ASSIGN_OR_RETURN(chosen_experts_, CheckChoices(given_.choices, weights, gate_up.experts),
+                          In(_, "choices"));
     pass_ = {dense_.Of(x), planner_.workspace().Input(given_.choices), dense_.Of(weights)};
     return absl::OkStatus();
   }
@@ -174,7 +181,7 @@ class ExpertsForwardPlanner {
     ABSL_ASSIGN_OR_RETURN(
         stack.weight_scaling,
         layers_.StackScaling(info, "weight", *info.options.delayed_weight, rules.weight,
-                             rows > 0 ? layer.weight.size() : 0, op_.record));
+                             layer.weight.size() / info.experts * chosen_experts_, op_.record));
     return stack;
   }
 
@@ -184,6 +191,7 @@ class ExpertsForwardPlanner {
   LayerPlanner layers_;
   DenseTensors dense_{planner_.workspace(), layers_.program()};
   ExpertsForward pass_;
+  int64_t chosen_experts_ = 0;
 };
 
 absl::Status CheckOptions(const op::Backward& op) {

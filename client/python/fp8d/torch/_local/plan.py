@@ -92,6 +92,8 @@ class Plan:
 
     def packed(self, number: int, tensor: Tensor) -> Tensor:
         """A copy that is laid out as the plan needs."""
+        if number in self.layout.tables:  # What the casts record would go to the copy.
+            raise ValueError("its rows of the scaling table are unaligned")
         matrices = self.layout.matrices
         if number < len(matrices) and matrices[number].column_major:
             return tensor.t().clone(memory_format=torch.contiguous_format).t()
