@@ -25,7 +25,8 @@ from bench.contenders import SERVER_TRANSPORTS
 from bench.models import SHARD_SHAPES
 from bench.report import Table
 
-_RPC, _STREAM_WAIT = "fp8d._connection.Connection._attempt", "fp8d._shared.synchronize"
+_RPC = "fp8d._transport.connection.Connection._attempt"
+_STREAM_WAIT = "fp8d._transport.shared_call.synchronize"
 _TOKENS, _WIDTH = 128, 128
 # Autograd's start and end are shared among this many layers, as they are in a model.
 _DEPTH = 8

@@ -85,7 +85,7 @@ def sweep_threshold(server: Server) -> None:
             x = torch.randn(rows, 2048).bfloat16()
             row: dict[str, Cell] = {"MiB": 1.5 * x.nbytes / 2**20}
             for heading, threshold in (("Inline ms", 1 << 30), ("Striped ms", 0)):
-                with mock.patch("fp8d._network._INLINE_BYTES", threshold):
+                with mock.patch("fp8d._transport.network._INLINE_BYTES", threshold):
                     row[heading] = medians(partial(session.quantize, x), rounds=15)[0] * 1e3
             table.add(row)
 

@@ -7,7 +7,7 @@ from collections import deque
 
 import numpy as np
 
-from fp8d._trainer import StepRecord
+from fp8d._calls.trainer import StepRecord
 
 
 class FakeTrainer:

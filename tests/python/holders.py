@@ -44,7 +44,9 @@ class PythonHolder:
 
     def stalled(self):
         """No renewal of the lease is sent meanwhile."""
-        return mock.patch("fp8d._lease.Scope", side_effect=fp8d.UnavailableError("stalled"))
+        return mock.patch(
+            "fp8d._transport.lease.Scope", side_effect=fp8d.UnavailableError("stalled")
+        )
 
     def do(self, verb, name="", first=0, second=0):
         """Returns the first element of each result. To `set`, 0 means that a tensor stays."""

@@ -5,6 +5,7 @@ usage: released_programs.py PROGRAM ADDRESS TOKEN [ARGUMENT]
 
 import hashlib
 import json
+import pickle
 import sys
 
 import numpy as np
@@ -54,6 +55,33 @@ def layers(client, interrupt=""):
             session.step()
             trace.append(digest(y, dx, dw))
         return [*trace, session.slot("fc/input").history]
+
+
+def values(client, path):
+    """Pickles an object of each public class that is plain data."""
+    x = np.float32([[1, -2], [4, 8]])
+    with client.session() as session:
+        layer = session.linear("fc", x)
+        gradients = layer.backward(layer.forward(x))
+        made = [
+            client.quantize(x, statistics=True),
+            client.compute_scales(x),
+            gradients,
+            layer.weights(),
+            layer.info,
+            session.slot("fc/input"),
+            session.info(),
+            session.transport(),
+            client.info(),
+            fp8d.LayerNorm(residual=fp8d.BLOCK_INPUT),
+            fp8d.RMSNorm(),
+            fp8d.SwiGLU(),
+            fp8d.Tls("ca.pem"),
+            fp8d.StepLostError("lost"),
+        ]
+    with open(path, "wb") as file:
+        pickle.dump(made, file)
+    return [type(value).__name__ for value in made]
 
 
 def tied_model(session, **options):

@@ -135,7 +135,7 @@ def test_a_replica_is_checked_against_the_name_that_was_given(start_server, pki,
     tls = fp8d.Tls(pki / "ca.pem")
     server = start_server(**tls_flags(pki), credentials={"tls": tls})
     port = server.address.partition(":")[2]
-    monkeypatch.setattr("fp8d._addresses.socket.getaddrinfo", look_up)
+    monkeypatch.setattr("fp8d._transport.addresses.socket.getaddrinfo", look_up)
     monkeypatch.setenv("no_proxy", "*")
     with fp8d.connect(f"fp8d.test:{port}", tls=tls) as client:
         assert client.address == server.address

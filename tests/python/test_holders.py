@@ -27,7 +27,7 @@ def refused(code):
 @pytest.fixture(params=LANGUAGES)
 def pair(request, replica, holder, monkeypatch):
     """A server, and two holders that know the layer "fc", which the first has made."""
-    monkeypatch.setattr("fp8d._holdings._OTHER_HOLDER_SECONDS", 0.02)
+    monkeypatch.setattr("fp8d._recovery.recovery_state._OTHER_HOLDER_SECONDS", 0.02)
     home = replica()
     first, second = (holder(request.param, home.address) for _ in range(2))
     second.attach(first.open())
@@ -154,8 +154,8 @@ def test_an_opener_whose_import_is_cut_short_does_not_resume_the_old_copy(replic
     with fp8d.connect(f"{old.address},{new.address}") as client, client.session() as session:
         new.start()
         # A channel tries a dead address only once a second.
-        assert raw.eventually(lambda: not session._home.servers.survey().faults)
-        settle, crashed = session._home._settle, threading.Event()
+        assert raw.eventually(lambda: not session._failover.servers.survey().faults)
+        settle, crashed = session._failover._settle, threading.Event()
 
         def crash_and_settle(*arguments):
             if not crashed.is_set():
@@ -165,7 +165,7 @@ def test_an_opener_whose_import_is_cut_short_does_not_resume_the_old_copy(replic
                 arguments[0].copies.clear()  # Its delete of the old copy came too late.
             settle(*arguments)
 
-        monkeypatch.setattr(session._home, "_settle", crash_and_settle)
+        monkeypatch.setattr(session._failover, "_settle", crash_and_settle)
         old.server.process.terminate()
         assert crashed.wait(60)
         with pytest.raises(fp8d.DeadlineExceededError), fp8d.deadline(3):
@@ -214,7 +214,7 @@ def test_other_holders_follow_a_trainers_import_on_the_same_server(replica, hold
 
 @pytest.mark.filterwarnings("ignore::fp8d.SessionWarning")
 def test_a_trainer_deletes_the_copy_that_its_failover_left_behind(replica, monkeypatch):
-    monkeypatch.setattr("fp8d._session_locator._FAILOVER_SECONDS", 0.2)
+    monkeypatch.setattr("fp8d._recovery.session_locator._FAILOVER_SECONDS", 0.2)
     servers = [replica(), replica()]
     address = ",".join(server.address for server in servers)
     with fp8d.connect(address) as client, client.session() as session:

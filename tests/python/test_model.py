@@ -167,7 +167,7 @@ class Faults:
 @pytest.mark.parametrize("run", range(2))
 @pytest.mark.parametrize("opener", ["python", "cpp"])
 def test_every_answer_is_the_models_or_a_named_loss(replica, holder, monkeypatch, opener, run):
-    monkeypatch.setattr("fp8d._holdings._OTHER_HOLDER_SECONDS", 0.02)
+    monkeypatch.setattr("fp8d._recovery.recovery_state._OTHER_HOLDER_SECONDS", 0.02)
     seed = f"{SEED} {opener} {run}"
     servers = [replica(shutdown_grace="200ms") for _ in range(2)]
     with contextlib.ExitStack() as stack:

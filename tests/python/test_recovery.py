@@ -110,7 +110,9 @@ def test_weights_whose_call_never_ran_leave_the_old_ones(home, held):
 
 def test_weights_whose_answer_was_missed_are_not_rolled_back(home, held):
     layer = held.linear("fc", W[:8, :8])
-    interrupted = mock.patch.object(held._home.holdings, "updated", side_effect=KeyboardInterrupt)
+    interrupted = mock.patch.object(
+        held._failover.recovery_state, "updated", side_effect=KeyboardInterrupt
+    )
     with interrupted, pytest.raises(KeyboardInterrupt):
         layer.set_weights(OTHER_W[:8, :8])
     home.crash_and_restart()

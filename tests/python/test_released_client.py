@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -76,6 +77,13 @@ def test_it_goes_on_after_a_crash_with_a_store(home, start, results_of):
     assert process.stdout.readline() == "waiting\n"
     home.crash_and_restart()
     assert results_of(process) == expected
+
+
+def test_its_pickles_load(home, start, results_of, tmp_path):
+    names = results_of(start("values", home.address, tmp_path / "values"))
+    values = pickle.loads((tmp_path / "values").read_bytes())
+    assert [type(value) for value in values] == [getattr(fp8d, name) for name in names]
+    assert values[0].dequantize().tolist() == [[1, -2], [4, 8]]
 
 
 def test_it_needs_the_token(home, start):

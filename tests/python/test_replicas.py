@@ -21,7 +21,7 @@ X = np.random.default_rng(0).standard_normal((32, 32), "f")
 
 @pytest.fixture(autouse=True)
 def first_of_equals(monkeypatch):
-    monkeypatch.setattr("fp8d._servers._tie_break", lambda: 0)
+    monkeypatch.setattr("fp8d._recovery.servers._tie_break", lambda: 0)
 
 
 def connect(*servers, **options):
@@ -41,7 +41,7 @@ def test_a_name_stands_for_all_of_its_addresses_as_they_change(replica, monkeypa
         assert host == "fp8d.test"
         return [(socket.AF_INET, socket.SOCK_STREAM, 0, "", (m.host, port)) for m in members]
 
-    monkeypatch.setattr("fp8d._addresses.socket.getaddrinfo", look_up)
+    monkeypatch.setattr("fp8d._transport.addresses.socket.getaddrinfo", look_up)
     monkeypatch.setenv("no_proxy", "*")
     with fp8d.connect(f"fp8d.test:{first.address.partition(':')[2]}") as client:
         sessions = [client.session() for _ in range(4)]

@@ -101,7 +101,7 @@ def test_a_step_takes_two_calls_beside_its_passes(replica, stored, model, x, mon
     session = replica(stored=stored).server.client.session()
     optimizer = torch.optim.SGD(convert(model, session).parameters(), 1e-4)
     fp8d.torch.tie(session, optimizer)
-    connection = session._home.transport.connection
+    connection = session._failover.binding.connection
     calls, call = [], connection.call
     monkeypatch.setattr(connection, "call", lambda *a, **k: calls.append(a) or call(*a, **k))
     for _ in range(3):

@@ -205,7 +205,7 @@ def test_closing_waits_briefly_and_training_goes_on(replica, said, paused):
 
 
 def test_closing_stops_waiting_at_a_fault_that_shows_late(replica, said, monkeypatch):
-    monkeypatch.setattr("fp8d._step_sender._FIRST_ATTEMPT_SECONDS", 3.0)
+    monkeypatch.setattr("fp8d._calls.step_sender._FIRST_ATTEMPT_SECONDS", 3.0)
     server = replica(stored=False)
     with fp8d.connect(server.address) as client:
         run = Run(session := client.session()).train(2)

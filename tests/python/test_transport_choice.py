@@ -10,7 +10,7 @@ import pytest
 
 import fp8d
 import reference
-from fp8d import _arena
+from fp8d._transport import arena
 from reference import assert_matches, normal
 
 X = normal((512, 512))
@@ -85,7 +85,7 @@ def test_spare_buffers_make_room_for_a_layer(start_server):
 
 
 def test_idle_buffers_are_given_back(server, monkeypatch):
-    monkeypatch.setattr(_arena, "IDLE_SECONDS", 0.05)
+    monkeypatch.setattr(arena, "IDLE_SECONDS", 0.05)
     with server.connect() as client, client.session() as session:
         q = session.quantize(X)
         time.sleep(0.3)
@@ -142,7 +142,7 @@ def test_the_choice_for_cuda_tensors(torch_on_cuda, server, device):
 
 
 def test_cuda_tensors_on_another_gpu(torch_on_cuda, shared_server, monkeypatch):
-    monkeypatch.setattr("fp8d._cuda.device_uuid", lambda gpu: bytes(16))
+    monkeypatch.setattr("fp8d._transport.cuda_driver.device_uuid", lambda gpu: bytes(16))
     with shared_server("cuda:0").connect() as client:
         with pytest.warns(fp8d.TransportWarning, match="another GPU"):
             q = client.quantize(torch_on_cuda.from_numpy(X).cuda())

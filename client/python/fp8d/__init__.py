@@ -5,8 +5,15 @@ with fp8d.connect("127.0.0.1:50051") as client, client.session() as session:
     session.step()
 """
 
-from fp8d._block import Block, BlockGradients
-from fp8d._client import Client, connect
+# The code is in _calls, _recovery, _transport and _tensors, each using only those after it. The
+# modules beside them hold the public values and errors. Users' pickles name those modules, so their
+# classes must not move.
+
+from fp8d._calls.block import Block, BlockGradients
+from fp8d._calls.client import Client, connect
+from fp8d._calls.experts import Experts, ExpertsGradients
+from fp8d._calls.linear import Linear
+from fp8d._calls.session import Session
 from fp8d._credentials import Tls
 from fp8d._errors import (
     AlreadyExistsError,
@@ -29,14 +36,11 @@ from fp8d._errors import (
     UnauthenticatedError,
     UnavailableError,
 )
-from fp8d._experts import Experts, ExpertsGradients
 from fp8d._info import Device, LayerInfo, Limits, OperandHealth, ServerInfo, SessionInfo, Slot
-from fp8d._linear import Linear
 from fp8d._producers import BLOCK_INPUT, LayerNorm, RMSNorm, SwiGLU
 from fp8d._results import Gradients, Parameters, Quantized, Statistics, TensorScale
 from fp8d._routes import TransportChoice
-from fp8d._scope import deadline
-from fp8d._session import Session
+from fp8d._transport.scope import deadline
 
 __all__ = [
     "BLOCK_INPUT",

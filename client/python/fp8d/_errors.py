@@ -75,7 +75,7 @@ class UnavailableError(Error):
 
 
 class DisplacedError(UnavailableError):
-    """The server will not run the call. It never reaches a caller, since `Home` finds another.
+    """The server will not run the call. No caller sees this, since `Failover` finds another.
 
     Attributes:
         retried: An earlier try got no answer, and so may have run.

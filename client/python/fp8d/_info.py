@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from google.protobuf.message import Message
 
-from fp8d._enums import ALGORITHMS, DATA_TYPES, FORMATS, RECIPES, SCALINGS
+from fp8d._tensors.enums import ALGORITHMS, DATA_TYPES, FORMATS, RECIPES, SCALINGS
 from fp8d.v1 import layer_pb2, service_pb2, session_pb2
 
 if TYPE_CHECKING:

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fp8d._decode import decode
-from fp8d._frameworks import Array, Framework, framework_of, load
-from fp8d._groups import spread
-from fp8d._tensors import FP32, PAYLOADS, Shape, Tensor, float_type, fold
+from fp8d._tensors.formats import decode, spread
+from fp8d._tensors.frameworks import Array, Framework, framework_of, load
+from fp8d._tensors.types import FP32, PAYLOADS, Shape, Tensor, float_type, fold
 
 
 @dataclass(frozen=True)

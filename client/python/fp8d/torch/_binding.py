@@ -17,8 +17,8 @@ from fp8d.torch._group import LayerGroup
 from fp8d.torch._local import engine
 from fp8d.torch._operands import unsupported_feature
 from fp8d.torch._remote import ops
-from fp8d.torch._remote.mirror import Mirror
 from fp8d.torch._remote.runner import BlockRunner, LinearRunner, Runner
+from fp8d.torch._remote.weight_sync import WeightSync
 from fp8d.torch._steps import layers_by_table
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ class Binding(Runners):
     Attributes:
         options: The arguments of `Session.linear`.
         transposed: Whether the module holds its weight as [K, N].
-        mirror: Set if it may run on the server.
+        weight_sync: Set if it may run on the server.
         gather: Set if FSDP2 all-gathers the weight in FP8.
         fuses: Whether it may run in one block with its neighbours.
         local_options: `options` in the engine's terms, if it may run in this process.
@@ -137,7 +137,7 @@ class Binding(Runners):
         self.transposed = not isinstance(module, nn.Linear)
         self.blocks: dict[Hashable, LocalRunner] = {}
         self.session: fp8d.Session | None = None
-        self.mirror: Mirror | None = None
+        self.weight_sync: WeightSync | None = None
         self.gather: Gather | None = None
         self.freezes = self.was_remote = False
         self.weight_names: Sequence[str] = ("weight",)
@@ -171,8 +171,8 @@ class Binding(Runners):
             part = "layer", self.local_options
             self.local = LocalRunner(self.label, group.scaling, [name], [part])
         if self.where != "local" and self.session:
-            self.mirror = Mirror(self, self.session)
-            self.remote = LinearRunner(self.label, [self.mirror], replay)
+            self.weight_sync = WeightSync(self, self.session)
+            self.remote = LinearRunner(self.label, [self.weight_sync], replay)
 
     def leave(self, for_good: bool = True) -> None:
         """Unless `for_good`, another binding of the group is about to take its name."""
@@ -192,8 +192,8 @@ class Binding(Runners):
             _freezer.settle(self)
 
     def mark_changed(self) -> None:
-        if self.mirror:
-            self.mirror.forget()
+        if self.weight_sync:
+            self.weight_sync.forget()
         if self.gather:
             self.gather.reset()
 
@@ -210,9 +210,11 @@ class BlockBinding(Runners):
         super().__init__(gate_up.where)
         self.label, self.epsilons = f'block "{name}"', list(epsilons)
         self.gate_up, self.down, self.group = gate_up, down, gate_up.group
-        if gate_up.mirror and down.mirror and gate_up.remote and down.remote:
+        if gate_up.weight_sync and down.weight_sync and gate_up.remote and down.remote:
             replays = gate_up.remote.replays or down.remote.replays
-            self.remote = BlockRunner(self.label, [gate_up.mirror, down.mirror], replays, epsilons)
+            self.remote = BlockRunner(
+                self.label, [gate_up.weight_sync, down.weight_sync], replays, epsilons
+            )
         if gate_up.local and down.local:
             from fp8d.torch._local.runner import LocalRunner
 

@@ -38,7 +38,7 @@ def go_on_alone(session: fp8d.Session) -> None:
     for binding in remote:
         binding.was_remote = True
     for name, binding in list(group.bindings.items()):
-        binding.where, binding.session, binding.mirror = "local", None, None
+        binding.where, binding.session, binding.weight_sync = "local", None, None
         if binding.local is None:
             binding.enter(group, name, replay=False)
     for model in group.models:

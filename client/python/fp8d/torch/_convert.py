@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from torch import nn
 
 import fp8d
-from fp8d._enums import RECIPES, SCALINGS
+from fp8d._tensors.enums import RECIPES, SCALINGS
 from fp8d.torch import _choice
 from fp8d.torch._binding import Binding
 from fp8d.torch._closing import go_on_alone

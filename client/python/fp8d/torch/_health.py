@@ -46,7 +46,7 @@ def operands_of(bindings: Mapping[str, Binding]) -> list[Operand]:
     operands = []
     for name, binding in bindings.items():
         tables: list[dict[str, fp8d.OperandHealth]] = []
-        if binding.mirror and binding.mirror.weight_id:
+        if binding.weight_sync and binding.weight_sync.weight_id:
             tables.append(on_server(binding.session))
         if binding.local and binding.local.scaling.is_started:
             tables.append(in_process(binding.local.scaling))

@@ -64,6 +64,6 @@ def revert(model: _Model) -> _Model:
         binding.leave()
         if not binding.group.bindings:
             binding.group.remove_tie()
-        if binding.mirror:
-            binding.mirror.close()
+        if binding.weight_sync:
+            binding.weight_sync.close()
     return model

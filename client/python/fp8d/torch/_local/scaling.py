@@ -13,8 +13,8 @@ from torch import Tensor
 
 import fp8d
 import fp8d_engine
-from fp8d import _state
-from fp8d._trainer import StepRecord
+from fp8d._calls.trainer import StepRecord
+from fp8d._recovery import scaling_state
 from fp8d.torch._local.tables import DeviceTables
 from fp8d.torch._steps import OPERANDS, layers_by_table
 
@@ -159,7 +159,7 @@ class LocalScaling:
         return self._history.export(self.open_amaxes())
 
     def load(self, state: Mapping[str, Any]) -> None:
-        checked = _state.to_dict(_state.from_dict(state))
+        checked = scaling_state.to_dict(scaling_state.from_dict(state))
         self.settle()
         try:
             self._history.load(checked)

@@ -17,7 +17,7 @@ import fp8d
 from fp8d._errors import StaleWeightsError
 from fp8d.torch._keys import Keyed
 from fp8d.torch._ranks import note_data_parallel
-from fp8d.torch._remote.mirror import Mirror
+from fp8d.torch._remote.weight_sync import WeightSync
 
 Chain = fp8d.Linear | fp8d.Block
 
@@ -44,9 +44,9 @@ class Runner(Keyed, abc.ABC):
             longer has it.
     """
 
-    def __init__(self, label: str, mirrors: Sequence[Mirror], replays: bool) -> None:
+    def __init__(self, label: str, syncs: Sequence[WeightSync], replays: bool) -> None:
         super().__init__()
-        self.label, self.mirrors, self.replays = label, mirrors, replays
+        self.label, self.syncs, self.replays = label, syncs, replays
         self.counts: Counter[str] = Counter()
         self._earlier: Counter[str] = Counter()
         self._passes: dict[int, _Pass] = {}
@@ -111,13 +111,13 @@ class Runner(Keyed, abc.ABC):
         for attempt in itertools.count(1):
             try:
                 before(chain := self._chain(parameters))
-                chain._weight_ids = [m.weight_id for m in self.mirrors if m.weight_id]
+                chain._weight_ids = [sync.weight_id for sync in self.syncs if sync.weight_id]
                 chain._samples_health = samples
                 y = self._forward(chain, x, dtype, **options)
                 break
             except StaleWeightsError as error:
-                for mirror in self.mirrors:
-                    mirror.forget()
+                for sync in self.syncs:
+                    sync.forget()
                 raise fp8d.FailedPreconditionError(
                     f"{error}; set weights through the module, and give each model of a session "
                     "its own prefix"
@@ -126,14 +126,14 @@ class Runner(Keyed, abc.ABC):
                 if not isinstance(error, fp8d.LostError) or attempt == ATTEMPTS:
                     self._name_in(error)
                     raise
-                for mirror in self.mirrors:
-                    mirror.forget()
+                for sync in self.syncs:
+                    sync.forget()
         self._count(chain)
         return y
 
     def _is_due(self, direction: str) -> bool:
         """Whether this pass measures its casts."""
-        every, earlier = self.mirrors[0].sample_every, self._earlier[direction]
+        every, earlier = self.syncs[0].sample_every, self._earlier[direction]
         self._earlier[direction] += 1
         return every > 0 and earlier % every == 0
 
@@ -166,7 +166,7 @@ class LinearRunner(Runner):
 
     def _chain(self, parameters: Sequence[Tensor]) -> Chain:
         weight, *bias = parameters
-        return Mirror.layers({self.mirrors[0]: (weight, bias[0] if bias else None)})[0]
+        return WeightSync.layers({self.syncs[0]: (weight, bias[0] if bias else None)})[0]
 
     def _forward(self, chain: fp8d.Linear, x: Tensor, dtype: torch.dtype, **options: Any) -> Tensor:
         y: Tensor = chain.forward(x, out_dtype=None if dtype is x.dtype else dtype, **options)
@@ -183,23 +183,23 @@ class BlockRunner(Runner):
     """Its parameters are the weights of a NormMLP's parts, in their order."""
 
     def __init__(
-        self, label: str, mirrors: Sequence[Mirror], replays: bool, epsilons: Sequence[float]
+        self, label: str, syncs: Sequence[WeightSync], replays: bool, epsilons: Sequence[float]
     ) -> None:
-        super().__init__(label, mirrors, replays)
+        super().__init__(label, syncs, replays)
         self._epsilons = epsilons
         self._block: fp8d.Block | None = None
         self._built_from: list[int] = []
 
     def _chain(self, parameters: Sequence[Tensor]) -> Chain:
         norm_weights = parameters[::3]
-        weights = zip(self.mirrors, parameters[1:], strict=False)
-        gate_up, down = Mirror.layers({mirror: (weight, None) for mirror, weight in weights})
+        weights = zip(self.syncs, parameters[1:], strict=False)
+        gate_up, down = WeightSync.layers({sync: (weight, None) for sync, weight in weights})
         # The block keeps these objects alive, so no other can have their ids.
         sources = [id(gate_up), id(down), *map(id, norm_weights)]
         if self._block is None or sources != self._built_from:
             norms = zip(norm_weights, self._epsilons, (None, fp8d.BLOCK_INPUT), strict=False)
             first, *last = (fp8d.RMSNorm(w, eps, residual=residual) for w, eps, residual in norms)
-            self._block = self.mirrors[0].session.block(first, gate_up, fp8d.SwiGLU(), down, *last)
+            self._block = self.syncs[0].session.block(first, gate_up, fp8d.SwiGLU(), down, *last)
             self._built_from = sources
         return self._block
 

@@ -1,0 +1,247 @@
+"""The items of Quantize, Dequantize and ComputeScales: their checks, requests and results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import numpy as np
+
+from fp8d._calls.batch import label_of
+from fp8d._calls.producers import Producer
+from fp8d._errors import InvalidArgumentError
+from fp8d._results import Quantized, Statistics, TensorScale, load_payload
+from fp8d._tensors.enums import FORMATS, GRANULARITIES, LAYOUTS
+from fp8d._tensors.formats import mx_scales, table_shape
+from fp8d._tensors.frameworks import Array, Framework, load
+from fp8d._tensors.types import (
+    E8M0,
+    FP32,
+    DType,
+    HostTensor,
+    Shape,
+    Spec,
+    Tensor,
+    fold,
+)
+from fp8d._transport.tensor_codec import ITEM_OVERHEAD, TensorCodec, inline_bytes, item_bytes
+from fp8d.v1 import quantize_pb2
+
+_MIN_SCALE, _MAX_SCALE = 2.0**-126, 2.0**126
+
+
+class CastOptions:
+    """The options that all casts of a batch share."""
+
+    def __init__(
+        self,
+        format: str,
+        granularity: str,
+        layout: str,
+        pow2: bool,
+        record: bool,
+        guard: bool,
+        statistics: bool,
+    ) -> None:
+        self.template = quantize_pb2.QuantizeItem(
+            format=FORMATS.number(format),
+            granularity=GRANULARITIES.number(granularity),
+            layout=LAYOUTS.number(layout),
+            pow2=bool(pow2),
+            statistics=bool(statistics),
+        )
+        self.format, self.granularity = format, granularity
+        self.row_major, self.transposed = layout != "transposed", layout != "row_major"
+        self.record, self.guard, self.statistics = record, bool(guard), statistics
+
+
+# A result's fields, and for granularity "tensor" its scale, scale_inv and amax.
+CastResult = tuple[dict[str, Any], tuple[float, ...]]
+
+
+@dataclass(slots=True)
+class Cast:
+    name: str
+    source: Tensor
+    framework: Framework
+    settings: CastOptions
+    producer: Producer | None
+    slot: str | None = None
+    # [groups down, groups across].
+    scale: HostTensor | None = None
+
+    @property
+    def shape(self) -> Shape:
+        """Of the values that are cast."""
+        return self.producer.result_shape(self.source.shape) if self.producer else self.source.shape
+
+    @property
+    def groups(self) -> tuple[int, int]:
+        return table_shape(self.shape, self.settings.granularity)
+
+    @property
+    def _table_sizes(self) -> tuple[int, ...]:
+        """A group's amax, and then its scale and scale_inv or its E8M0 byte."""
+        count = math.prod(self.groups)
+        return (4 * count, count) if self.settings.granularity == "mx" else (4 * count,) * 3
+
+    @property
+    def _has_residual(self) -> bool:
+        return self.producer is not None and "residual" in self.producer.per_element
+
+    def sizes(self) -> tuple[int, int]:
+        settings = self.settings
+        up = self.source.nbytes + (self.scale.nbytes if self.scale else 0)
+        down = math.prod(self.shape) * (settings.row_major + settings.transposed)
+        down += sum(self._table_sizes)
+        if self.producer:
+            up += sum(tensor.nbytes for tensor in self.producer.operands.values())
+        if self._has_residual:
+            down += self.source.nbytes
+        names = len(self.name.encode()) + len((self.slot or "").encode())
+        fixed = ITEM_OVERHEAD + names + 6 * inline_bytes(FP32, (0, *self.source.shape))
+        return fixed + up, fixed + down
+
+    def write(self, request: quantize_pb2.QuantizeRequest, codec: TensorCodec) -> None:
+        item = request.items.add()
+        item.MergeFrom(self.settings.template)
+        item.name = self.name
+        codec.put(self.source.row_major() if self.producer else self.source, item.input)
+        if self.slot is not None:
+            delayed = item.delayed
+            delayed.slot, delayed.read_only = self.slot, not self.settings.record
+            delayed.guard = self.settings.guard
+        if self.scale:
+            codec.put_inline(self.scale.row_major(), item.scale)
+        if self.producer:
+            self.producer.write(item, codec)
+            if self._has_residual:
+                codec.reserve(item.norm.residual_sum_to, self.framework, self.source.nbytes)
+        elements = math.prod(self.shape)
+        if self.settings.row_major:
+            codec.reserve(item.data_to, self.framework, elements)
+        if self.settings.transposed:
+            codec.reserve(item.transposed_to, self.framework, elements)
+        if self.settings.granularity != "tensor":
+            codec.reserve(item.scales_to, self.framework, *self._table_sizes)
+
+    def read(
+        self, response: quantize_pb2.QuantizeResponse, index: int, codec: TensorCodec
+    ) -> CastResult:
+        result, settings, export = response.tensors[index], self.settings, self.framework.export
+        fields: dict[str, Any] = {
+            "format": settings.format,
+            "granularity": settings.granularity,
+            "shape": self.shape,
+            "nonfinite": result.nonfinite,
+            "clipped": result.clipped,
+            "recast": result.recast,
+        }
+        if settings.row_major:
+            fields["data"] = export(codec.take(result.data))
+        if settings.transposed:
+            fields["transposed"] = export(codec.take(result.transposed))
+        if self._has_residual:
+            fields["residual_sum"] = export(codec.take(result.residual_sum))
+        if settings.statistics:
+            lost = result.statistics
+            fields["statistics"] = Statistics(lost.flushed_share, lost.clipped_share, lost.sqnr_db)
+        if settings.granularity == "tensor":
+            whole = result.tensor_scale
+            return fields, (whole.scale, whole.scale_inv, whole.amax)
+        tables = {f.name: codec.take(table) for f, table in result.group_scales.ListFields()}
+        if "e8m0" in tables:
+            tables["scale"], tables["scale_inv"] = mx_scales(tables["e8m0"])
+        return fields | {name: export(table) for name, table in tables.items()}, ()
+
+
+def assemble(casts: Sequence[Cast], results: Sequence[CastResult]) -> list[Quantized]:
+    """Makes a batch's 0-d tensors together, since each would cost a copy to its device."""
+    values: dict[Framework, list[float]] = {}
+    for cast, (_, numbers) in zip(casts, results, strict=True):
+        if numbers:
+            values.setdefault(cast.framework, []).extend(numbers)
+    scalars = {framework: iter(framework.scalars(group)) for framework, group in values.items()}
+    for cast, (fields, numbers) in zip(casts, results, strict=True):
+        if numbers:
+            made = scalars[cast.framework]
+            fields.update(scale=next(made), scale_inv=next(made), amax=next(made))
+    return [Quantized(**fields) for fields, _ in results]
+
+
+def load_scale(value: object, cast: Cast) -> HostTensor:
+    """A scale that the caller gives, checked and shaped as `cast`'s table."""
+    label, granularity = label_of(cast.name), cast.settings.granularity
+    if cast.slot is not None:
+        raise InvalidArgumentError(f"{label}: scale and delayed cannot be combined")
+    if granularity == "mx":
+        raise InvalidArgumentError(f"{label}: granularity mx cannot take a given scale")
+    if isinstance(value, Real):
+        table = np.array(value)
+    else:
+        table = load(value, f"{label}: scale").host().widen()
+    groups = cast.groups
+    is_vector = table.ndim <= 1 and 1 in groups and table.size == math.prod(groups)
+    if not is_vector and fold(table.shape) != groups:
+        raise InvalidArgumentError(
+            f"{label}: scale has shape {list(table.shape)}, "
+            f"but granularity {granularity} of {list(cast.shape)} needs {list(groups)}"
+        )
+    if not np.all((table >= _MIN_SCALE) & (table <= _MAX_SCALE)):
+        raise InvalidArgumentError(f"{label}: every scale must be between 2^-126 and 2^126")
+    return HostTensor(FP32, table.astype(np.float32, copy=False).reshape(groups))
+
+
+class Dequantization:
+    def __init__(self, name: str, quantized: object, dtype: DType) -> None:
+        label = label_of(name)
+        if not isinstance(quantized, Quantized):
+            raise InvalidArgumentError(
+                f"{label}: expected an fp8d.Quantized, got {type(quantized).__name__}"
+            )
+        self._name, self._dtype, self._shape = name, dtype, quantized.shape
+        self._granularity = GRANULARITIES.number(quantized.granularity)
+        self._payload, self._framework = load_payload(quantized, label)
+        self._framework.native_type(dtype)
+        if quantized.granularity == "mx":
+            self._scale_inv = load(quantized.e8m0, f"{label}: e8m0", [E8M0])
+        else:
+            self._scale_inv = load(quantized.scale_inv, f"{label}: scale_inv", [FP32])
+
+    def sizes(self) -> tuple[int, int]:
+        sent = item_bytes(self._name, self._payload, self._scale_inv)
+        return sent, inline_bytes(self._dtype, self._payload.shape)
+
+    def write(self, request: quantize_pb2.DequantizeRequest, codec: TensorCodec) -> None:
+        item = request.items.add(
+            name=self._name, granularity=self._granularity, dtype=self._dtype.number
+        )
+        codec.put(self._payload, item.data)
+        codec.put(self._scale_inv.row_major(), item.scale_inv)
+        codec.reserve(item.output_to, self._framework, Spec(self._dtype, self._shape).nbytes)
+
+    def read(
+        self, response: quantize_pb2.DequantizeResponse, index: int, codec: TensorCodec
+    ) -> Array:
+        return self._framework.export(codec.take(response.tensors[index]).reshape(self._shape))
+
+
+@dataclass(slots=True)
+class ScaleQuery:
+    tensor: Tensor
+
+    def sizes(self) -> tuple[int, int]:
+        return inline_bytes(self.tensor.dtype, self.tensor.shape), ITEM_OVERHEAD
+
+    def write(self, request: quantize_pb2.ComputeScalesRequest, codec: TensorCodec) -> None:
+        codec.put(self.tensor, request.tensors.add())
+
+    def read(
+        self, response: quantize_pb2.ComputeScalesResponse, i: int, _: TensorCodec
+    ) -> TensorScale:
+        return TensorScale(
+            response.amax[i], response.scale[i], response.scale_inv[i], response.nonfinite[i]
+        )

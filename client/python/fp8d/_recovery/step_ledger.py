@@ -1,0 +1,89 @@
+"""What one holder of a session notes of the open step: to save round trips, and to tell again."""
+
+from __future__ import annotations
+
+import threading
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+from fp8d._transport.tensor_codec import TensorCodec, item_bytes
+from fp8d.v1 import session_pb2, tensor_pb2
+
+# So that their names always fit in a message, beside the call that takes them along.
+_DROPS_PER_CALL = 64
+
+
+class Seen(Protocol):
+    slot: str
+    format: tensor_pb2.Format
+    amax: float
+
+
+class StepLedger:
+    """Thread-safe.
+
+    Attributes:
+        step: The open step, as the holder knows it.
+        drops: Handles for a later call to free. Finalizers add to it, so it has no lock.
+    """
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+        self.drops: deque[str] = deque()
+        self._lock = threading.Lock()
+        self._amaxes: dict[str, float] = {}
+        self._formats: dict[str, tensor_pb2.Format] = {}
+
+    def record(self, step: int, observations: Iterable[Seen]) -> None:
+        """Merges by maximum, as the server has in that step."""
+        with self._lock:
+            if step != self.step:
+                return
+            for seen in observations:
+                if (amax := seen.amax) > self._amaxes.get(slot := seen.slot, 0.0):
+                    self._amaxes[slot] = amax
+                    if format := seen.format:
+                        self._formats[slot] = format
+
+    def amaxes(self) -> dict[str, float]:
+        with self._lock:
+            return self._amaxes.copy()
+
+    def observations(self) -> list[Observation]:
+        unknown = tensor_pb2.FORMAT_UNSPECIFIED
+        amaxes = self.amaxes().items()
+        return [Observation(slot, self._formats.get(slot, unknown), amax) for slot, amax in amaxes]
+
+    def new_request(self) -> session_pb2.ObserveRequest:
+        return session_pb2.ObserveRequest(step=self.step)
+
+    def enter(self, step: int) -> int:
+        with self._lock:
+            if step != self.step:
+                self._amaxes.clear()
+            self.step = step
+        return step
+
+    def take_drops(self, most: int) -> list[str]:
+        with self._lock:
+            count = min(len(self.drops), most, _DROPS_PER_CALL)
+            return [self.drops.popleft() for _ in range(count)]
+
+
+@dataclass(slots=True)
+class Observation:
+    slot: str
+    format: tensor_pb2.Format
+    amax: float
+
+    def sizes(self) -> tuple[int, int]:
+        return item_bytes(self.slot), 0
+
+    def write(self, request: session_pb2.ObserveRequest, _: TensorCodec) -> None:
+        request.observations.add(slot=self.slot, format=self.format, amax=self.amax)
+
+    def read(self, response: session_pb2.ObserveResponse, index: int, _: TensorCodec) -> int:
+        """A call has one count of dropped amaxes, which its first item reports."""
+        return response.nonfinite if index == 0 else 0

@@ -1,0 +1,227 @@
+"""Conversions between the client's tensors and the caller's NumPy arrays or PyTorch tensors.
+
+PyTorch and ml_dtypes are optional, so neither is imported until a value calls for it.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Sequence
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fp8d._errors import InvalidArgumentError
+from fp8d._tensors.types import (
+    BF16,
+    FLOATS,
+    DType,
+    HostTensor,
+    Shape,
+    Tensor,
+    TorchTensor,
+    torch_type,
+)
+
+# A result: numpy.ndarray or torch.Tensor, according to the input.
+Array: TypeAlias = Any
+
+
+class TensorLike(Protocol):
+    """An argument: numpy.ndarray or torch.Tensor."""
+
+    @property
+    def dtype(self) -> Any: ...
+
+    @property
+    def shape(self) -> Any: ...
+
+
+class SharedRange(Protocol):
+    """Memory that the server shares. Each view starts `skip` bytes in, and keeps it alive."""
+
+    def array(self, dtype: DType, shape: Shape, skip: int) -> HostTensor: ...
+
+    def tensor(self, dtype: DType, shape: Shape, skip: int) -> TorchTensor: ...
+
+
+class Framework(Protocol):
+    """A kind of tensor, on one device."""
+
+    @property
+    def gpu(self) -> int | None:
+        """The index of its CUDA device."""
+
+    def type_name(self, value: Any) -> str:
+        """The name of `value`'s element type, as in DType.library_name."""
+
+    def wrap(self, value: Any, dtype: DType) -> Tensor:
+        """`value` as `dtype`, with no copy."""
+
+    def view(self, extent: SharedRange, dtype: DType, shape: Shape, skip: int) -> Tensor:
+        """A contiguous tensor in shared memory, `skip` bytes into `extent`."""
+
+    def empty(self, dtype: DType, shape: Shape) -> Array:
+        """An ordinary tensor whose elements are not set."""
+
+    def scalars(self, values: list[float]) -> Sequence[Array]:
+        """A 0-d FP32 tensor for each value."""
+
+    def native_type(self, dtype: DType) -> Any:
+        """The element type of results of `dtype`; raises if there is none."""
+
+    def export(self, tensor: Tensor) -> Array:
+        """Hands `tensor`'s memory to the caller."""
+
+    def narrow(self, values: NDArray[np.float32], dtype: DType) -> Array:
+        """Rounds `values` to nearest even."""
+
+
+class _NumPy:
+    gpu = None
+
+    def type_name(self, value: Any) -> str:
+        return str(value.dtype.type.__name__)
+
+    def wrap(self, value: Any, dtype: DType) -> Tensor:
+        array = np.asarray(value)
+        if array.dtype != dtype.storage:
+            as_given = dtype.storage.newbyteorder(array.dtype.byteorder)
+            array = array.view(as_given).astype(dtype.storage, copy=False)
+        return HostTensor(dtype, array)
+
+    def view(self, extent: SharedRange, dtype: DType, shape: Shape, skip: int) -> Tensor:
+        return extent.array(dtype, shape, skip)
+
+    def empty(self, dtype: DType, shape: Shape) -> Array:
+        return np.empty(shape, self.native_type(dtype))
+
+    def scalars(self, values: list[float]) -> Sequence[Array]:
+        return [np.array(value, np.float32) for value in values]
+
+    def native_type(self, dtype: DType) -> Any:
+        if dtype is not BF16:
+            return dtype.storage
+        try:
+            import ml_dtypes
+        except ImportError:
+            raise InvalidArgumentError(
+                "NumPy has no bfloat16; install ml_dtypes, or ask for fp32 or fp16"
+            ) from None
+        return ml_dtypes.bfloat16
+
+    def export(self, tensor: Tensor) -> Array:
+        array = tensor.host().array
+        return array.view(self.native_type(BF16)) if tensor.dtype is BF16 else array
+
+    def narrow(self, values: NDArray[np.float32], dtype: DType) -> Array:
+        with np.errstate(over="ignore"):
+            return values.astype(self.native_type(dtype), copy=False)
+
+
+class _PyTorch:
+    def __init__(self, device: Any) -> None:
+        import torch
+
+        self._torch = torch
+        self._device = device
+        self._on_host = device.type == "cpu"
+        self.gpu: int | None = device.index if device.type == "cuda" else None
+
+    def type_name(self, value: Any) -> str:
+        return _torch_type_name(value.dtype)
+
+    def wrap(self, value: Any, dtype: DType) -> Tensor:
+        # Few of PyTorch's operations take FP8.
+        stored = value.view(self._torch.uint8) if dtype.size == 1 else value.resolve_neg()
+        return TorchTensor(dtype, stored, self.gpu)
+
+    def view(self, extent: SharedRange, dtype: DType, shape: Shape, skip: int) -> Tensor:
+        return extent.tensor(dtype, shape, skip)
+
+    def empty(self, dtype: DType, shape: Shape) -> Array:
+        return self._torch.empty(shape, dtype=torch_type(dtype), device=self._device)
+
+    def scalars(self, values: list[float]) -> Sequence[Array]:
+        # One copy to the device serves a whole batch. Each is aligned to 16 bytes, for cuBLASLt.
+        together = np.zeros((len(values), 4), np.float32)
+        together[:, 0] = values
+        return self._torch.from_numpy(together).to(self._device)[:, 0].unbind()
+
+    def native_type(self, dtype: DType) -> Any:
+        return torch_type(dtype)
+
+    def export(self, tensor: Tensor) -> Array:
+        if isinstance(tensor, TorchTensor):
+            result = tensor.tensor
+        else:
+            result = self._torch.from_numpy(tensor.array)
+            if tensor.dtype.storage.kind != "f":
+                result = result.view(torch_type(tensor.dtype))
+        in_place = self._on_host or tensor.gpu is not None
+        return result if in_place else result.to(self._device)
+
+    def narrow(self, values: NDArray[np.float32], dtype: DType) -> Array:
+        return self._torch.from_numpy(values).to(self._device, self.native_type(dtype))
+
+
+NUMPY = _NumPy()
+_NUMPY_TYPES = (np.ndarray, np.generic)
+_pytorch_on = functools.cache(_PyTorch)
+
+
+@functools.cache
+def _torch_type_name(dtype: object) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def framework_on(device: Any) -> Framework:
+    """PyTorch on a device, given as PyTorch takes it."""
+    try:
+        import torch
+
+        found = torch.device(device)
+        if found.type == "cuda" and found.index is None:
+            found = torch.device("cuda", torch.cuda.current_device())
+    except (ImportError, AssertionError, RuntimeError, TypeError) as error:
+        raise InvalidArgumentError(f"the device {device!r} cannot be used: {error}") from None
+    return _pytorch_on(found)
+
+
+def framework_of(value: object, label: str) -> Framework:
+    """The framework that makes results of `value`'s kind, on its device."""
+    if isinstance(value, _NUMPY_TYPES):
+        return NUMPY
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, torch.Tensor):
+        raise InvalidArgumentError(
+            f"{label}: expected a NumPy array or a PyTorch tensor, got {type(value).__name__}"
+        )
+    if value.layout is not torch.strided or value.is_meta or value.is_nested:
+        raise InvalidArgumentError(f"{label}: sparse, nested and meta tensors are not supported")
+    return _pytorch_on(value.device)
+
+
+def export_all(framework: Framework, tensors: Sequence[Tensor | None]) -> list[Array]:
+    return [None if tensor is None else framework.export(tensor) for tensor in tensors]
+
+
+def load(
+    value: object,
+    label: str,
+    accepted: Sequence[DType] = FLOATS,
+    framework: Framework | None = None,
+) -> Tensor:
+    """Views `value` as one of the `accepted` types; uint8 stands for any of one byte.
+
+    `framework` is `value`'s, for a caller that has found it already.
+    """
+    framework = framework or framework_of(value, label)
+    name = framework.type_name(value)
+    for dtype in accepted:
+        if name == dtype.library_name or (name == "uint8" and dtype.size == 1):
+            return framework.wrap(value, dtype)
+    known = " or ".join(dtype.library_name for dtype in accepted)
+    raise InvalidArgumentError(f"{label}: {name} is not supported; convert it to {known}")

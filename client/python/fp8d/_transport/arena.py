@@ -1,0 +1,206 @@
+"""Sub-allocates a session's shared buffers, which are too slow to make for each call."""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import math
+import threading
+import time
+from collections import deque
+from typing import Any
+
+import numpy as np
+
+from fp8d._errors import ResourceExhaustedError, TransportError
+from fp8d._tensors.types import DType, HostTensor, Shape, TorchTensor, torch_type
+from fp8d._transport.mapping import Mapper, Mapping
+from fp8d._transport.tensor_codec import aligned
+
+# A new buffer doubles the arena, within these bounds, unless one tensor needs more.
+_SMALLEST_BYTES = 4 << 20
+_HOST_STEP_BYTES, _CUDA_STEP_BYTES = 64 << 20, 256 << 20
+# An empty buffer is given back after one or two such periods.
+IDLE_SECONDS = 15.0
+_RETRY_SECONDS = 30.0
+
+
+class Buffer:
+    """A shared buffer and its free ranges, which the arena's lock guards."""
+
+    def __init__(self, buffer_id: str, mapping: Mapping, gpu: int | None) -> None:
+        self.id, self.gpu = buffer_id, gpu
+        self.mapping = mapping
+        self.address, self.size = mapping.address, mapping.size
+        self.free_bytes = self.size
+        self.used_lately = True
+        # Set when the server may still be working on it for a call that was given up.
+        self.retired = False
+        # (offset, size) of the extents that have died since `collect`. It needs no lock.
+        self.freed: deque[tuple[int, int]] = deque()
+        # (start, end), in order, and never adjacent.
+        self._holes = [(0, self.size)]
+
+    @functools.cached_property
+    def storage(self) -> Any:
+        return self.mapping.tensor.untyped_storage()
+
+    def claim(self, size: int) -> int | None:
+        for index, (start, end) in enumerate(self._holes):
+            if end - start >= size:
+                self._holes[index : index + 1] = [(start + size, end)] if end - start > size else []
+                self.free_bytes -= size
+                self.used_lately = True
+                return start
+        return None
+
+    def collect(self) -> None:
+        while self.freed:
+            self._give_back(*self.freed.popleft())
+
+    def _give_back(self, start: int, size: int) -> None:
+        holes, end = self._holes, start + size
+        first = last = bisect.bisect(holes, (start, end))
+        if last < len(holes) and holes[last][0] == end:
+            end, last = holes[last][1], last + 1
+        if first and holes[first - 1][1] == start:
+            start, first = holes[first - 1][0], first - 1
+        holes[first:last] = [(start, end)]
+        self.free_bytes += size
+        self.used_lately = True
+
+
+class Extent:
+    """A range of a buffer. Every view of it keeps it alive, and it is free when the last dies."""
+
+    __slots__ = ("buffer", "offset", "size")
+
+    def __init__(self, buffer: Buffer, offset: int, size: int) -> None:
+        self.buffer, self.offset, self.size = buffer, offset, size
+
+    def __del__(self) -> None:
+        # The garbage collector may run this inside the arena's lock, so it takes none.
+        self.buffer.freed.append((self.offset, self.size))
+
+    @property
+    def __array_interface__(self) -> dict[str, object]:
+        data = (self.buffer.address + self.offset, False)
+        return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": data}
+
+    def array(self, dtype: DType, shape: Shape, skip: int = 0) -> HostTensor:
+        """A view from byte `skip` on. Only for host memory."""
+        return HostTensor(dtype, np.ndarray(shape, dtype.storage, np.asarray(self), skip))
+
+    def tensor(self, dtype: DType, shape: Shape, skip: int = 0) -> TorchTensor:
+        """The same for PyTorch, in memory of either kind."""
+        start = self.offset + skip
+        # A slice is a storage of its own, and PyTorch keeps a storage's attributes for as long as
+        # any tensor uses it: views, autograd's saved tensors and DLPack's exports included.
+        storage = self.buffer.storage[start : start + math.prod(shape) * dtype.size]
+        storage.fp8d_extent = self
+        empty = self.buffer.mapping.tensor.new_empty(0, dtype=torch_type(dtype))
+        return TorchTensor(dtype, empty.set_(storage, 0, shape), self.buffer.gpu)
+
+
+class Arena:
+    """One session's shared memory of one kind. Thread-safe."""
+
+    def __init__(self, mapper: Mapper) -> None:
+        self._mapper = mapper
+        self.gpu = mapper.gpu
+        self._lock = threading.Lock()
+        # Smallest first, so that small tensors do not break up the large buffers.
+        self._buffers: list[Buffer] = []
+        # The addresses and their buffers, in order. It is replaced whole, and read with no lock.
+        self._index: tuple[list[int], list[Buffer]] = ([], [])
+        self._trimming = False
+        # Why no buffer could be mapped, and until when not to try again.
+        self._fault: tuple[str, float] | None = None
+
+    def find(self, address: int) -> Buffer | None:
+        """The buffer that holds this address."""
+        addresses, buffers = self._index
+        position = bisect.bisect(addresses, address) - 1
+        if position >= 0 and address - addresses[position] < buffers[position].size:
+            return buffers[position]
+        return None
+
+    def allocate(self, size: int) -> Extent:
+        """Raises as `Mapper.create` does."""
+        size = aligned(size)
+        with self._lock:
+            for buffer in self._buffers:
+                if buffer.freed:
+                    buffer.collect()
+                if buffer.free_bytes >= size and not buffer.retired:
+                    offset = buffer.claim(size)
+                    if offset is not None:
+                        return Extent(buffer, offset, size)
+            held = sum(buffer.size for buffer in self._buffers)
+        buffer = self._create(size, held)
+        buffer.claim(size)
+        with self._lock:
+            self._replace([*self._buffers, buffer])
+            if not self._trimming:
+                threading.Thread(target=self._trim_when_idle, name="fp8d-trim", daemon=True).start()
+                self._trimming = True
+        return Extent(buffer, 0, size)
+
+    def trim(self, *, only_idle: bool = False) -> bool:
+        """Gives back the buffers that hold nothing; returns whether there were any."""
+        with self._lock:
+            for buffer in self._buffers:
+                buffer.collect()
+            empty = [b for b in self._buffers if b.free_bytes == b.size]
+            spare = [b for b in empty if b.retired or not (only_idle and b.used_lately)]
+            self._replace([b for b in self._buffers if b not in spare])
+            if only_idle:
+                for buffer in self._buffers:
+                    buffer.used_lately = False
+        self._delete(spare)
+        return bool(spare)
+
+    def clear(self, *, delete: bool) -> None:
+        """Lets go of every buffer. Each stays mapped until its last view dies."""
+        with self._lock:
+            buffers = self._buffers
+            self._replace([])
+        if delete:
+            self._delete(buffers)
+
+    def _create(self, size: int, held: int) -> Buffer:
+        if self._fault and time.monotonic() < self._fault[1]:
+            raise TransportError(self._fault[0])
+        # Or a caller whose calls keep timing out would pile up retired buffers.
+        if any(buffer.retired for buffer in self._index[1]):
+            self.trim()
+        step = _HOST_STEP_BYTES if self.gpu is None else _CUDA_STEP_BYTES
+        ample = max(size, _SMALLEST_BYTES, min(held, step))
+        try:
+            try:
+                return Buffer(*self._mapper.create(ample), self.gpu)
+            except ResourceExhaustedError:
+                if not self.trim() and ample == size:
+                    raise
+            return Buffer(*self._mapper.create(size), self.gpu)
+        except TransportError as error:
+            self._fault = str(error), time.monotonic() + _RETRY_SECONDS
+            raise
+
+    def _replace(self, buffers: list[Buffer]) -> None:
+        self._buffers = sorted(buffers, key=lambda buffer: buffer.size)
+        by_address = sorted(buffers, key=lambda buffer: buffer.address)
+        self._index = [buffer.address for buffer in by_address], by_address
+
+    def _delete(self, buffers: list[Buffer]) -> None:
+        if buffers:
+            self._mapper.delete([buffer.id for buffer in buffers])
+
+    def _trim_when_idle(self) -> None:
+        while True:
+            time.sleep(IDLE_SECONDS)
+            self.trim(only_idle=True)
+            with self._lock:
+                if not self._buffers:
+                    self._trimming = False
+                    return

@@ -1,0 +1,108 @@
+"""Moves a call's tensors to the server and back. Nothing above this module knows which way."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from fp8d._errors import DisplacedError, DrainingError, NotFoundError
+from fp8d._routes import TransportChoice
+from fp8d._tensors.frameworks import Array, Framework
+from fp8d._tensors.types import DType, Shape
+from fp8d._transport.network import Network
+from fp8d._transport.retrying_channel import RetryingChannel
+from fp8d._transport.settings import Settings
+from fp8d._transport.shared_call import SharedCall
+from fp8d._transport.tensor_codec import Item, Items, NewRequest
+from fp8d._transport.transfer_buffers import Place, Policy, TransferBuffers, UnsharedError
+from fp8d.v1 import session_pb2
+
+_Request = TypeVar("_Request")
+_Result = TypeVar("_Result")
+
+
+class ServerBinding:
+    """To one server: of one session, or with None for it, of a client's own calls. Thread-safe."""
+
+    def __init__(
+        self, channel: RetryingChannel, settings: Settings, session: session_pb2.Session | None
+    ) -> None:
+        self.server, self.connection, self.limits = (
+            channel.server,
+            channel.connection,
+            channel.limits,
+        )
+        self._channel, self._settings = channel, settings
+        self._network = Network(channel, settings.chunk_bytes)
+        self._policy = Policy(channel.server, settings.transport)
+        self._session_id = session.id if session else ""
+        self._buffers = TransferBuffers(channel, self._policy, session)
+
+    def call(self, request: Any) -> Any:
+        """Sends a request that has no tensors, in the session's name."""
+        if self._session_id:
+            request.session_id = self._session_id
+        response = self._channel.call(request)
+        # The server answers these even for a session whose other calls it would refuse.
+        if isinstance(response, session_pb2.GetSessionResponse | session_pb2.RenewSessionResponse):
+            if response.session.epoch != self._channel.epoch:
+                raise DisplacedError("the session's lease has run out, or it was imported again")
+            if response.session.moving:
+                raise DrainingError(
+                    f"the session is moving off the server at {self.server.address}"
+                )
+        return response
+
+    def send(
+        self, new_request: Callable[[], _Request], items: Sequence[Item[_Request, Any, _Result]]
+    ) -> list[_Result]:
+        """Returns each item's result, however many RPCs that takes."""
+        if self._policy.path is None:
+            return self._network.send(new_request, self._session_id, items)
+        return self._with_buffers(self._send_shared, new_request, items)
+
+    def choice(self, place: Place) -> TransportChoice:
+        return self._with_buffers(TransferBuffers.choice, place)
+
+    def empty(self, dtype: DType, shape: Shape, framework: Framework) -> Array:
+        """In shared memory if the transport has any where `framework` keeps its tensors."""
+        if size := math.prod(shape) * dtype.size:
+            with contextlib.suppress(UnsharedError):
+                extent = self._with_buffers(TransferBuffers.allocate, size, framework.gpu, True)
+                return framework.export(framework.view(extent, dtype, shape, 0))
+        return framework.empty(dtype, shape)
+
+    def release(self, *, session_ends: bool = False) -> None:
+        """Gives back the shared memory; a later call makes more."""
+        if not self._settings.forked:
+            self._buffers.close(session_ends=session_ends)
+
+    def _send_shared(
+        self, buffers: TransferBuffers, new_request: NewRequest, items: Items
+    ) -> list[Any]:
+        results: list[Any] = []
+        try:
+            while len(results) < len(items):
+                call = SharedCall(self._channel, self._network.capacity, buffers)
+                results += call.send(new_request, items, len(results))
+            return results
+        except UnsharedError:
+            pass
+        # The network's buffers need the room.
+        buffers.trim()
+        return results + self._network.send(new_request, self._session_id, items[len(results) :])
+
+    def _with_buffers(self, work: Callable[..., _Result], *arguments: object) -> _Result:
+        """Runs `work(buffers, *arguments)`, and again if a hidden session turns out to be gone."""
+        buffers = self._buffers
+        try:
+            return work(buffers, *arguments)
+        except NotFoundError:
+            if not buffers.hidden:
+                raise
+        if self._buffers is buffers:
+            self._buffers = TransferBuffers(self._channel, self._policy, None)
+            buffers.close(session_ends=True)
+        return work(self._buffers, *arguments)
