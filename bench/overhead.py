@@ -42,6 +42,8 @@ _VARIANTS = {
 _VARIANT_SAMPLING = {"cuda": (12, 48), "cpu": (3, 2)}
 
 _PROFILED_STEPS = 7
+# Kernels that only the guard launches. Pass 2 is Pass::kRecast, and the dense rows' variant loops.
+_GUARD_VARIANT = re.compile(r"::Recast\w*<|Pass\)2[,>]|::CastDenseRows<.*, true>")
 _CAST_KERNEL = re.compile(r"fp8d::.*::Cast\w*[<(]")
 
 
@@ -169,7 +171,7 @@ def guard_micros(launches: list[Launch]) -> list[float]:
     return [
         launch.end - before.end
         for before, launch in itertools.pairwise(launches)
-        if "Recast" in launch.name
+        if _GUARD_VARIANT.search(launch.name)
         or (launch.name == before.name and _CAST_KERNEL.search(launch.name))
     ]
 
@@ -191,9 +193,11 @@ def _profile_guard(run: Training, growing: bool) -> tuple[list[float], int]:
 
     before = _recasts(run.module)
     launches = profile(steps)
-    if not (micros := guard_micros(launches)):
+    micros = guard_micros(launches)
+    casts = _PROFILED_STEPS * contenders.CASTS_A_LAYER * len(fp8d.torch.report(run.module))
+    if len(micros) < casts:
         names = sorted({launch.name[:80] for launch in launches})
-        raise AssertionError(f"the profiler saw no launch of the guard, but only {names}")
+        raise AssertionError(f"{casts} casts had {len(micros)} guard launches, among {names}")
     return micros, _recasts(run.module) - before
 
 

@@ -63,7 +63,7 @@ class StackPlanner {
   absl::StatusOr<Held> Forward(const GroupedSourcePlan& x, bool wants_grad_weight,
                                Lifetime lifetime, SavedExperts::Layer& saved) const {
     if (rules_.input.share_scale()) {
-      ABSL_ASSIGN_OR_RETURN(saved.scales, Reserve(2 * table_bytes(), Lifetime::kKept, memory()));
+      ABSL_ASSIGN_OR_RETURN(saved.scales, Held::Take(2 * table_bytes(), Lifetime::kKept, memory()));
     }
     const GroupedRequest of_input{rules_.input.direct, Lifetime::kPhase, KeptIf(wants_grad_weight),
                                   layer_.input_scaling, saved.scales.place};
@@ -145,7 +145,7 @@ class StackPlanner {
   }
 
   absl::StatusOr<Held> NewRows(int64_t cols, Lifetime lifetime) const {
-    return Reserve(routing_.sizes.max_rows() * cols * SizeOf(DType::kBf16), lifetime, memory());
+    return Held::Take(routing_.sizes.max_rows() * cols * SizeOf(DType::kBf16), lifetime, memory());
   }
 
   void Multiply(GroupedProduct product, bool fast, const GroupedOperand& a, const GroupedOperand& b,
@@ -160,7 +160,7 @@ class StackPlanner {
   // An evaluation leaves its amaxes out of the totals. A backward pass makes it training.
   void RecordLate(const ExpertScaling& scaling, Place used) const {
     if (!scaling.totals || !scaling.stored || scaling.records) return;
-    program_.Grouped([=, count = count_](Addresses at) {
+    program_.Grouped({}, [=, count = count_](Addresses at) {
       return RecordAmaxesJob{count,
                              at.Of<DelayedScale>(used),
                              {at.Of<Totals>(scaling.totals), static_cast<int64_t>(scaling.stride)}};
@@ -178,11 +178,9 @@ class StackPlanner {
 
 void PlanCombine(const RoutingPlan& routing, const Held& rows, int64_t cols, const Output& to,
                  Program& program) {
-  program.Grouped(
-      [=](Addresses at) {
-        return CombineJob{routing.Resolve(at), cols, at.Of(rows.place), at.Of(to.place), to.dtype};
-      },
-      {to.place});
+  program.Grouped({to.place}, [=](Addresses at) {
+    return CombineJob{routing.Resolve(at), cols, at.Of(rows.place), at.Of(to.place), to.dtype};
+  });
 }
 
 void ZeroGradWeight(const StackedLayer& layer, const Output& to, Program& program) {
@@ -191,8 +189,7 @@ void ZeroGradWeight(const StackedLayer& layer, const Output& to, Program& progra
 
 }  // namespace
 
-absl::Status CheckExperts(Recipe recipe, int64_t count, int64_t width, int64_t hidden,
-                          const Backend& backend) {
+absl::Status CheckExperts(Recipe recipe, int64_t count, const Backend& backend) {
   if (recipe != Recipe::kDelayed && recipe != Recipe::kTensorwise && recipe != Recipe::kBlockwise) {
     return Invalid("experts take the recipes delayed, tensorwise and blockwise, and not ",
                    Name(recipe));
@@ -200,13 +197,19 @@ absl::Status CheckExperts(Recipe recipe, int64_t count, int64_t width, int64_t h
   if (count < 1 || count > kMaxExperts) {
     return Invalid("there are ", count, " experts, but there must be 1 to ", kMaxExperts);
   }
+  return backend.CheckGroupedProducts();
+}
+
+absl::Status CheckExperts(Recipe recipe, int64_t count, int64_t width, int64_t hidden,
+                          const Backend& backend) {
+  ABSL_RETURN_IF_ERROR(CheckExperts(recipe, count, backend));
   for (const int64_t size : {width, hidden}) {
     if (size < 1 || size > kMaxWidth || size % kMatmulAlignment != 0) {
       return Invalid("the experts' width is ", width, " and their hidden size ", hidden,
                      ", but each must be a multiple of ", kMatmulAlignment, ", up to ", kMaxWidth);
     }
   }
-  return backend.CheckGroupedProducts();
+  return absl::OkStatus();
 }
 
 absl::StatusOr<SavedExperts> PlanExpertsForward(const Experts& experts, const ExpertsForward& pass,
@@ -281,7 +284,7 @@ absl::Status PlanExpertsBackward(const SavedExperts& saved, const ExpertsBackwar
       g, gate_up.CastGradient(source, saved.gate_up, pass.gate_up,
                               KeptIf(static_cast<bool>(pass.grad_input)), Lifetime::kPhase));
   if (const Output& to = pass.grad_weights) {
-    program.Grouped([=](Addresses at) {
+    program.Grouped({}, [=](Addresses at) {
       return RouterGradientJob{routing.Resolve(at), tiles, at.Of<float>(parts), at.Of(to.place),
                                to.dtype};
     });

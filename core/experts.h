@@ -43,6 +43,7 @@ struct Experts {
 
 // Refuses, with the cause, experts that this device cannot run: INVALID_ARGUMENT for the recipe or
 // the sizes, and FAILED_PRECONDITION for the device.
+absl::Status CheckExperts(Recipe recipe, int64_t count, const Backend& backend);
 absl::Status CheckExperts(Recipe recipe, int64_t count, int64_t width, int64_t hidden,
                           const Backend& backend);
 

@@ -54,7 +54,7 @@ void PlanSample(const GroupedCastStep& cast, Program& program) {
   const Place errors = cast.scaling.samples + offsetof(SampleSums, error);
   const Place amaxes = cast.scaling.samples + offsetof(SampleSums, tally) + offsetof(Tally, amax);
   program.WhenSampling([&] {
-    program.Grouped([=](Addresses at) {
+    program.Grouped({}, [=](Addresses at) {
       return GroupedSampleJob{cast(at), Each<ErrorSums>(errors, cast.scaling, at),
                               Each<float>(amaxes, cast.scaling, at)};
     });
@@ -63,7 +63,7 @@ void PlanSample(const GroupedCastStep& cast, Program& program) {
 
 }  // namespace
 
-absl::StatusOr<Held> Reserve(size_t bytes, Lifetime lifetime, Memory& memory) {
+absl::StatusOr<Held> Held::Take(size_t bytes, Lifetime lifetime, Memory& memory) {
   if (lifetime == Lifetime::kUnused) return Held{};
   if (lifetime == Lifetime::kPhase) return Held{memory.Scratch(bytes)};
   ABSL_ASSIGN_OR_RETURN(const Kept kept, memory.Keep(bytes));
@@ -74,9 +74,9 @@ absl::StatusOr<RoutingPlan> PlanRouting(Place choices, const Input& weights, int
                                         Program& program) {
   RoutingPlan routing{{weights.rows, static_cast<int32_t>(weights.cols), experts}};
   Memory& memory = program.memory();
-  ABSL_ASSIGN_OR_RETURN(routing.tables, Reserve(routing.sizes.bytes(), Lifetime::kKept, memory));
+  ABSL_ASSIGN_OR_RETURN(routing.tables, Held::Take(routing.sizes.bytes(), Lifetime::kKept, memory));
   const Place scratch = memory.Scratch(size_t{RouteJob::kRuns} * experts * sizeof(int32_t));
-  program.Grouped([=, from = weights.AsOutput()](Addresses at) {
+  program.Grouped({}, [=, from = weights.AsOutput()](Addresses at) {
     return RouteJob{routing.Resolve(at), at.Of<int64_t>(choices), at.Of(from.place), from.dtype,
                     at.Of<int32_t>(scratch)};
   });
@@ -99,9 +99,9 @@ absl::StatusOr<GroupedOperands> PlanGroupedCast(const GroupedSourcePlan& plan,
                         .blockwise = job.scales != GroupedScales::kExpert};
   GroupedOperand transposed = direct;
   ABSL_ASSIGN_OR_RETURN(direct.data,
-                        Reserve(source.max_rows() * source.cols, request.direct, memory));
-  ABSL_ASSIGN_OR_RETURN(transposed.data, Reserve(source.max_bands() * kBand * source.cols,
-                                                 request.transposed, memory));
+                        Held::Take(source.max_rows() * source.cols, request.direct, memory));
+  ABSL_ASSIGN_OR_RETURN(transposed.data, Held::Take(source.max_bands() * kBand * source.cols,
+                                                    request.transposed, memory));
   ExpertScaling scaling = request.scaling;
   const bool has_two_tables = job.scales == GroupedScales::kStrip;
   if (IsWide(source.dtype)) {
@@ -109,11 +109,11 @@ absl::StatusOr<GroupedOperands> PlanGroupedCast(const GroupedSourcePlan& plan,
     const Lifetime of_direct = std::max(request.direct, Lifetime::kPhase);
     ABSL_ASSIGN_OR_RETURN(
         direct.scale_inv,
-        Reserve(bytes, has_two_tables ? of_direct : std::max(of_direct, request.transposed),
-                memory));
+        Held::Take(bytes, has_two_tables ? of_direct : std::max(of_direct, request.transposed),
+                   memory));
     transposed.scale_inv = direct.scale_inv;
     if (has_two_tables) {
-      ABSL_ASSIGN_OR_RETURN(transposed.scale_inv, Reserve(bytes, request.transposed, memory));
+      ABSL_ASSIGN_OR_RETURN(transposed.scale_inv, Held::Take(bytes, request.transposed, memory));
     }
     if (!scaling.tallies) scaling.tallies = memory.Zeroed(source.routing.experts * sizeof(Tally));
   }
@@ -129,7 +129,7 @@ absl::StatusOr<GroupedOperands> PlanGroupedCast(const GroupedSourcePlan& plan,
                              direct.scale_inv.place,
                              has_two_tables ? transposed.scale_inv.place : Place{},
                              request.used};
-  program.Grouped(step, {plan.input});
+  program.Grouped({plan.input}, step);
   if (scaling.samples) PlanSample(step, program);
   return GroupedOperands{direct, transposed};
 }
@@ -140,18 +140,16 @@ void PlanGroupedProduct(GroupedMatmulJob job, const RoutingPlan& routing, const 
   job.blockwise = a.blockwise;
   job.output_dtype = to.dtype;
   const std::array places = {a.data.place, a.scale_inv.place, b.data.place, b.scale_inv.place};
-  program.Grouped(
-      [=](Addresses at) {
-        GroupedMatmulJob resolved = job;
-        resolved.routing = routing.Resolve(at);
-        resolved.a = at.Of<uint8_t>(places[0]);
-        resolved.a_scale_inv = at.Of<float>(places[1]);
-        resolved.b = at.Of<uint8_t>(places[2]);
-        resolved.b_scale_inv = at.Of<float>(places[3]);
-        resolved.output = at.Of(to.place);
-        return resolved;
-      },
-      {a.data.place, b.data.place, to.place});
+  program.Grouped({a.data.place, b.data.place, to.place}, [=](Addresses at) {
+    GroupedMatmulJob resolved = job;
+    resolved.routing = routing.Resolve(at);
+    resolved.a = at.Of<uint8_t>(places[0]);
+    resolved.a_scale_inv = at.Of<float>(places[1]);
+    resolved.b = at.Of<uint8_t>(places[2]);
+    resolved.b_scale_inv = at.Of<float>(places[3]);
+    resolved.output = at.Of(to.place);
+    return resolved;
+  });
 }
 
 }  // namespace fp8d

@@ -10,14 +10,14 @@ namespace fp8d {
 
 // Memory of a phase, or memory that lasts for as long as this is held.
 struct Held {
-  Place place;
-  Kept owner;
+  // None for Lifetime::kUnused.
+  static absl::StatusOr<Held> Take(size_t bytes, Lifetime lifetime, Memory& memory);
 
   explicit operator bool() const { return static_cast<bool>(place); }
-};
 
-// None for Lifetime::kUnused.
-absl::StatusOr<Held> Reserve(size_t bytes, Lifetime lifetime, Memory& memory);
+  Place place;
+  Kept owner;
+};
 
 struct RoutingPlan {
   // It has no tables.

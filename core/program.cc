@@ -111,7 +111,7 @@ void Program::MultiplyInto(Product product, Place sums, bool accumulate) {
   Matmul({std::move(product), {sums, pitch}, DType::kFp32, accumulate ? sums : Place{}});
 }
 
-void Program::Grouped(std::function<GroupedJob(Addresses)> job, std::vector<Place> matrices) {
+void Program::Grouped(std::vector<Place> matrices, std::function<GroupedJob(Addresses)> job) {
   phases_.back().emplace_back(GroupedStep{std::move(job), std::move(matrices)});
 }
 

@@ -43,7 +43,8 @@ class Program {
   void Multiply(Product product, const Output& to, const Input& addend = {});
   // Writes or adds to an fp32 matrix that has the operands' padding.
   void MultiplyInto(Product product, Place sums, bool accumulate);
-  void Grouped(std::function<GroupedJob(Addresses)> job, std::vector<Place> matrices = {});
+  // `matrices` are those of its matrices that may be the caller's. A GPU needs them aligned.
+  void Grouped(std::vector<Place> matrices, std::function<GroupedJob(Addresses)> job);
   // The steps that `plan` adds follow the phase's others, and only in a run that samples.
   void WhenSampling(absl::FunctionRef<void()> plan);
   // Launches nothing, but counts as a use of `place`.

@@ -107,7 +107,6 @@ struct MatmulStep {
 // grouped_steps.h makes these.
 struct GroupedStep {
   std::function<GroupedJob(Addresses)> resolve;
-  // Those of its matrices that may be the caller's.
   std::vector<Place> matrices;
 
   GroupedJob Resolve(Addresses at) const { return resolve(at); }

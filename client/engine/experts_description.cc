@@ -22,7 +22,7 @@ class ExpertsReader {
         recipe_(RecipeOf(block.attr("options"))),
         options_(ReadOptions(block.attr("options"))),
         count_(Field<int64_t>(block, "experts")) {
-    Raise(CheckExperts(recipe_, count_, kMatmulAlignment, kMatmulAlignment, backend));
+    Raise(CheckExperts(recipe_, count_, backend));
   }
 
   Input Sized(nb::handle object, const char* field, int64_t size) const {

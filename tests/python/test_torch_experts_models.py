@@ -148,9 +148,9 @@ def test_parts_that_were_converted_apart_keep_their_histories(device):
     assert [len(histories(joined)[f"{i}.down_proj.4/input"]) for i in range(2)] == [1, 2]
 
 
-def test_with_a_session_experts_run_here_beside_layers_on_the_server(client):
+def test_with_a_session_experts_run_here_beside_layers_on_the_server(start_server):
     runs = []
-    with client.session() as session:
+    with start_server("cpu").client.session() as session:  # A GPU's products have other bits.
         for given in (None, session):
             model = convert(moe("cpu"), given, fuse=False)
             optimizer = torch.optim.SGD(model.parameters(), 0.1)
