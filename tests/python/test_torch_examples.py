@@ -106,16 +106,21 @@ def test_sync_weights(run, server):
 @needs_engine
 def test_the_manual(server, repo_root, tmp_path, monkeypatch):
     manual = (repo_root / "docs" / "pytorch.md").read_text()
-    examples = re.findall(r"```python\n(.*?)```", manual.partition("## Many ranks")[0], re.DOTALL)
+    examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     assert examples
     monkeypatch.chdir(tmp_path)
     exec("\n".join(examples).replace("127.0.0.1:50051", server.address), {})
 
 
 @needs_engine
-@pytest.mark.parametrize("page", ["finetuning.md", "diagnosis.md", "experts.md"])
-def test_the_other_pages(repo_root, page):
+@pytest.mark.parametrize(
+    "page", ["pytorch-reference.md", "finetuning.md", "diagnosis.md", "experts.md"]
+)
+def test_the_other_pages(repo_root, page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     text = (repo_root / "docs" / page).read_text()
+    if page == "pytorch-reference.md":
+        text = text.partition("## Many ranks")[0]  # The example of FSDP2 needs several ranks.
     examples = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert examples
     torch.manual_seed(0)
