@@ -11,6 +11,7 @@ from torch import nn
 import fp8d
 from experts_testing import RECIPES, batch, experts, experts_rows, moe, results, tokens
 from fp8d.torch import convert, disabled, load_pretrained, report, revert
+from test_torch_experts_models import DEEPSEEK
 from test_torch_frozen import edit_tensors
 from torch_testing import assert_near, assert_same, needs_engine
 
@@ -115,6 +116,19 @@ def test_the_recipe_must_match_the_scales(old, new):
         convert(frozen("cpu", old), recipe={"": new})
 
 
+@pytest.mark.filterwarnings("ignore:a converted module of experts runs in full")
+@pytest.mark.parametrize("pruned", ["hidden", "experts"])
+def test_views_of_the_stacks_may_become_the_stacks(device, pruned):
+    module = frozen(device)
+    plain, (x, choices, weights) = copy.deepcopy(module), batch(device, torch.bfloat16, width=WIDTH)
+    for each in (module, plain):
+        gate_up, down = each.gate_up_proj[:, 48:112], each.down_proj[:, :, :32]
+        if pruned == "experts":
+            gate_up, down, each.num_experts = each.gate_up_proj[-2:], each.down_proj[-2:], 2
+        each.gate_up_proj, each.down_proj = nn.Parameter(gate_up, False), nn.Parameter(down, False)
+    assert_near([module(x, choices % 2, weights)], [plain(x, choices % 2, weights)], 20)
+
+
 @pytest.fixture
 def checkpoint(bin_dir, tmp_path):
     def make(scheme, family="qwen3_moe", hidden=128):
@@ -146,6 +160,16 @@ def test_a_checkpoint_loads_with_its_own_bytes(checkpoint, device, scheme, famil
     assert_near([logits], [wide(tokens(device)).logits], 14)
     ours, theirs = (list(each.model.layers[1].mlp.experts.parameters()) for each in (model, wide))
     assert_near([p.clone() for p in ours], theirs, 30)
+
+
+def test_a_bias_that_chooses_experts_stays_in_fp32(bin_dir, tmp_path):
+    model = moe("cpu", "deepseek_v3", torch.bfloat16, **DEEPSEEK)
+    name = "model.layers.1.mlp.gate.e_score_correction_bias"
+    bias = model.model.layers[1].mlp.gate.e_score_correction_bias = 7 + torch.arange(4) / 1000
+    model.save_pretrained(tmp_path / "wide")
+    command = [bin_dir / "fp8ctl", "convert", "wide", "fp8", "--scheme=tensor", "--device=cpu"]
+    subprocess.run(command, cwd=tmp_path, check=True, capture_output=True)
+    assert_same(load_pretrained(tmp_path / "fp8").state_dict()[name], bias)
 
 
 @pytest.mark.parametrize(("factor", "recipe"), [(1, "delayed"), (3, "blockwise")])

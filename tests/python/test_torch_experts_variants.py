@@ -307,3 +307,13 @@ def test_lora_on_frozen_stacks_runs_wide(device):
     expected = gradients(with_lora(copy.deepcopy(model)), tokens(device))
     with pytest.warns(RuntimeWarning, match="adds to a frozen FP8 weight"):
         assert_near(gradients(with_lora(model), tokens(device)), expected, 80)
+    rows = [row for row in report(model) if row.frozen]
+    assert [(row.recipe, row.reason[:19]) for row in rows] == [(None, "it adds to a frozen")] * 2
+
+
+def test_stacks_with_an_adapter_say_that_they_are_not_frozen(device):
+    model = convert(with_lora(moe(device)), frozen="fp8")
+    with pytest.warns(RuntimeWarning, match="save no memory"):
+        model(tokens(device))
+    reasons = [row.reason for row in experts_rows(model) if row.recipe]
+    assert reasons == ["not frozen: it has an adapter"] * 2

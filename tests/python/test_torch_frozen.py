@@ -42,6 +42,34 @@ def flags(model):
     return [row.frozen for row in sorted(report(model))]
 
 
+VIEWS = {
+    "transposed": lambda p: p.T,
+    "rows": lambda p: p[64:],
+    "repeated": lambda p: p[:1].expand(128, -1),
+    "data": lambda p: p.data.T,
+    "whole": lambda p: p.T.T,
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_of_a_frozen_weight_may_become_the_weight(device, view):
+    layer = nn.Linear(128, 128, False, device).requires_grad_(False)
+    convert(layer, frozen="fp8")
+    x, values = random(40, 128, device=device), VIEWS[view](layer.weight.clone())
+    layer(x)
+    layer.weight = nn.Parameter(VIEWS[view](layer.weight), False)
+    assert_near([layer(x), layer(x)], [x @ values.T] * 2, 24)
+    assert_same(layer.double().state_dict()["weight"].clone(), values.double())
+    assert report(layer)[0].frozen == (view == "whole")
+
+
+def test_a_conv1d_may_be_given_a_linear_layers_frozen_weight(device):
+    layers = nn.Sequential(nn.Linear(128, 128), transformers.Conv1D(128, 128))
+    linear, conv = convert(layers.to(device).requires_grad_(False), frozen="fp8")
+    conv.weight, x = linear.weight, random(40, 128, device=device)
+    assert_near([conv(x)], [x @ linear.weight.clone()], 24)
+
+
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_a_frozen_layer_computes_what_a_kept_one_does(device, recipe):
     model = frozen(device, recipe=recipe)

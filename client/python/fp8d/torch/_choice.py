@@ -18,7 +18,7 @@ _ROUTERS = {"gate", "gating", "wg", "shared_expert_gate"}
 _ADAPTER = re.compile(r"(^|\.)(lora_|adapters?(\.|_|$))")
 # Below this many features, the casts cost more than the products.
 _NARROW = 128
-# By module of experts, why `convert` last left it wide.
+# By layer or module of experts, why `convert` or `load_pretrained` last left it wide.
 REFUSED: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
 

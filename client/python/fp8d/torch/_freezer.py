@@ -85,14 +85,26 @@ def _note_write(binding: Binding) -> None:
         )
 
 
+def values_of(module: nn.Module, weight: FrozenWeight) -> Tensor:
+    """For a pass that cannot use the bytes of one of the module's weights."""
+    if weight.is_whole:
+        return weight.stored.values()
+    if not torch.compiler.is_compiling():
+        frozen_weights(module)
+    return weight.widen()
+
+
 def frozen_weights(module: nn.Module) -> dict[str, Stored]:
-    """By name. One that has been written to becomes a plain parameter here."""
+    """By name. One that is written to, or is a part of another, becomes a plain parameter here."""
     return {name: s for name in list(module._parameters) if (s := _stored_of(module, name))}
 
 
 def _stored_of(module: nn.Module, name: str) -> Stored | None:
     weight = module._parameters.get(name)
     if not isinstance(weight, FrozenWeight):
+        return None
+    if not weight.is_whole:
+        module._parameters[name] = nn.Parameter(weight.widen(), False)
         return None
     if weight.stored.written is None:
         return weight.stored

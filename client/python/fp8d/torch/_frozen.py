@@ -57,9 +57,14 @@ class Stored:
 
 
 class FrozenWeight(Tensor):
-    """It reads as a wide tensor. A write that changes it, or a wish for a gradient, thaws it."""
+    """It reads as a wide tensor. A write that changes it, or a wish for a gradient, thaws it.
+
+    Attributes:
+        is_whole: Whether it has all of the stored values in their places, as few views have.
+    """
 
     stored: Stored
+    is_whole: bool
     _views: tuple[_View, ...]
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -69,12 +74,19 @@ class FrozenWeight(Tensor):
         """Without views, it is a parameter."""
         _refuse_as_data()
         shape = stored.payload.shape[:: -1 if stored.transposed else 1]
-        like = torch.empty(shape, dtype=stored.dtype, device="meta") if like is None else like
+        whole = torch.empty(shape, dtype=stored.dtype, device="meta")
+        like = whole if like is None else like
         weight = Tensor._make_wrapper_subclass(
             cls, like.shape, strides=like.stride(), dtype=like.dtype, device=stored.payload.device
         )
-        vars(weight).update(stored=stored, _views=views, _is_param=not views)
+        is_whole = (like.shape, like.stride(), like.dtype) == (shape, whole.stride(), whole.dtype)
+        vars(weight).update(stored=stored, is_whole=is_whole, _views=views, _is_param=not views)
         return weight
+
+    def has_bytes(self, transposed: bool = False) -> bool:
+        """Whether the stored bytes are this weight, for a module that holds it so."""
+        stored = self.stored
+        return self.is_whole and stored.written is None and stored.transposed == transposed
 
     def widen(self) -> Tensor:
         return functools.reduce(

@@ -72,18 +72,18 @@ class Converted(nn.Module):
             _freezer.settle(binding)
         weight: Any = self.weight
         if type(weight) is FrozenWeight:
-            if weight.stored.written is None:
+            if weight.has_bytes(binding.transposed):
                 return weight.stored.payload, self.bias, weight.stored.scale_inv
-            weight = weight.stored.written
+            weight = _freezer.values_of(self, weight)
         return weight.t() if binding.transposed else weight, self.bias
 
     def _run_wide(self, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
             _freezer.frozen_weights(self)
         elif type(weight := self.weight) is FrozenWeight:  # The compiler cannot trace one.
-            values = weight.stored.values()
+            values = _freezer.values_of(self, weight)
             return nn.functional.linear(
-                x, values.t() if weight.stored.transposed else values, self.bias
+                x, values.t() if self._binding.transposed else values, self.bias
             )
         y: Tensor = self._plain_class.forward(self, x)
         return y

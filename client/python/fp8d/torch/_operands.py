@@ -32,8 +32,8 @@ def why_unusable(tensor: Tensor, is_parameter: bool = True) -> str | None:
         vars(Tensor)["__torch_function__"].__func__,
     )
     is_dense = tensor.layout == torch.strided and not tensor.is_nested
-    # A copy of a collective's pending result is a plain tensor.
-    if is_dense and (not is_wrapper or hasattr(tensor, "trigger_wait")):
+    # A copy of a collective's pending result is a plain tensor, as is a frozen weight's `data`.
+    if is_dense and (not is_wrapper or hasattr(tensor, "trigger_wait") or hasattr(tensor, "_loan")):
         return None
     return (
         f"it was given a {kind.__name__} that is no plain dense tensor; leave this layer out of "

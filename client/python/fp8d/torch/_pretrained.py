@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 import fp8d
+from fp8d.torch import _choice
 from fp8d.torch._convert import convert
 from fp8d.torch._experts.loading import load_stacks
 from fp8d.torch._frozen import FrozenWeight, Stored
@@ -63,6 +64,10 @@ def load_pretrained(
         for name, p in model.named_parameters()
         if isinstance(p, FrozenWeight)
     }
+    by_default = _choice.wide_by_default(model)
+    for name, layer in _choice.layers_in(model):
+        if name not in recipes and name not in by_default:
+            _choice.REFUSED[layer] = "its checkpoint holds it wide"
     options.update(recipe=recipes, frozen="fp8")
     return convert(model, session, **options)
 
@@ -89,7 +94,7 @@ def _load(model: nn.Module, folder: Path, device: torch.device) -> None:
             if tensor.element_size() == 1 and expected[name].is_floating_point():
                 _freeze(model, name, tensor.to(device), left)
             else:
-                found[name] = tensor.to(device, expected[name].dtype)
+                found[name] = tensor.to(device, _dtype_for(model, name, expected[name]))
     if not any(isinstance(p, FrozenWeight) for p in model.parameters()):
         raise ValueError(
             'it has no FP8 weight; load it with transformers, and convert it with frozen="fp8"'
@@ -98,6 +103,17 @@ def _load(model: nn.Module, folder: Path, device: torch.device) -> None:
     _tie_missing(model)
     _check_complete(model, left)
     model.requires_grad_(False).to(device).eval()
+
+
+def _dtype_for(model: Any, name: str, empty: Tensor) -> torch.dtype:
+    """transformers keeps some tensors in fp32, such as a bias that decides between experts."""
+    from transformers import core_model_loading
+
+    if kept := list(model._get_dtype_plan(model.config.dtype)):
+        patterns, *_ = core_model_loading.build_glob_alternation(kept)
+        if empty.is_floating_point() and patterns.search(name):
+            return torch.float32
+    return empty.dtype
 
 
 def _empty_model(folder: Path, dtype: torch.dtype | None, attention: str | None) -> Any:

@@ -137,7 +137,9 @@ def _why_not_frozen(layer: Converted) -> str:
     if not binding.freezes or any(p.requires_grad for p in layer.parameters() if p.ndim >= 2):
         return ""
     if not binding.to_freeze:
-        if binding.experts:
+        if isinstance(layer, Experts):
+            if layer._binding.has_adapter:
+                return "not frozen: it has an adapter"
             return "not frozen: a stack is tied, has an adapter, has trained or has outliers"
         return (
             "not frozen: its weight is tied, an adapter's, has trained, has outliers or needs bf16"

@@ -22,6 +22,7 @@ from fp8d.torch._steps import STACKS, layers_by_table
 if TYPE_CHECKING:
     from fp8d.torch._local.runner import LocalRunner
 
+ADDS_TO_FROZEN = "it adds to a frozen FP8 weight, and casting the sum would round that away"
 _cached_engine_fault = functools.lru_cache(256)(variants.engine_fault)
 
 
@@ -47,6 +48,8 @@ class ExpertsBinding(Binding):
     def __init__(self, module: Any, options: Mapping[str, Any]) -> None:
         super().__init__(module, options, "local", fuses=False)
         self.transposed, self.weight_names, self.experts = False, STACKS, module.num_experts
+        # As of its last pass outside torch.compile.
+        self.has_adapter = False
         # By activation, since a compiled pass could not make one.
         self._runners: dict[str | None, LocalRunner] = {}
         # What the module was when it was last found to be computable.
@@ -65,6 +68,18 @@ class ExpertsBinding(Binding):
         }
         self.local = self._runners[self._activation]
 
+    def note_adapter(self, has_adapter: bool) -> None:
+        if has_adapter and not self.has_adapter and self.freezes:
+            self.to_freeze.clear()
+            if not any(type(stack) is FrozenWeight for stack in self.module.parameters()):
+                warnings.warn(
+                    'frozen="fp8" leaves experts with an adapter in their own type, so they save '
+                    "no memory; give peft target_modules that leave the experts out",
+                    RuntimeWarning,
+                    stacklevel=1,
+                )
+        self.has_adapter = has_adapter
+
     def why_wide(self, module: Any, stacks: Sequence[Tensor], device: torch.device) -> str | None:
         """For a pass with these weights on that device. `call` may follow if there is no cause."""
         if cause := variants.layout_fault(module) or self._code_fault(module):
@@ -72,7 +87,7 @@ class ExpertsBinding(Binding):
         if cause := variants.stacks_fault(module, stacks, self.experts):
             return cause
         if "parametrizations" in module._modules and _derives_from_frozen(module):
-            return "it adds to a frozen FP8 weight, and casting the sum would round that away"
+            return ADDS_TO_FROZEN
         _, width, hidden = stacks[1].shape
         sizes = self.experts, int(width), int(hidden)
         fault: str | None = _engine_fault(self.options["recipe"], *sizes, device)

@@ -119,7 +119,8 @@ class _Parts:
         if scales.ndim == 1:
             raise ValueError(
                 f'"{name}" has a scale for each channel, which experts cannot use; `fp8ctl '
-                "convert --scheme block` changes the scheme"
+                "convert --scheme tensor` gives scales that they can, as does `block` where their "
+                "sizes are multiples of 128"
             )
         if self._per_expert > 1 and self._shape[0] % BLOCK:
             raise ValueError(

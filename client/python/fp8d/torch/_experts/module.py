@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from fp8d.torch import _freezer
 from fp8d.torch._experts import variants
-from fp8d.torch._experts.binding import ExpertsBinding, warn_of_wide_pass
+from fp8d.torch._experts.binding import ADDS_TO_FROZEN, ExpertsBinding, warn_of_wide_pass
 from fp8d.torch._frozen import FrozenWeight
 from fp8d.torch._modules import Converted
 
@@ -26,11 +26,12 @@ class Experts(Converted):
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         binding = self._binding
         if not self._wide_because:
-            if binding.to_freeze and not torch.compiler.is_compiling():
-                if parametrize.is_parametrized(self):  # As by peft, which does so in each pass.
-                    binding.to_freeze.clear()
-                _freezer.settle(binding)
-            stacks = _present(self.gate_up_proj), _present(self.down_proj)
+            if not torch.compiler.is_compiling():
+                # peft parametrizes the stacks for each pass.
+                binding.note_adapter(parametrize.is_parametrized(self))
+                if binding.to_freeze:
+                    _freezer.settle(binding)
+            stacks = self._present(self.gate_up_proj), self._present(self.down_proj)
             if not (cause := binding.why_wide(self, stacks, hidden_states.device)):
                 return binding.run(hidden_states, top_k_index, top_k_weights, stacks, self.training)
             warn_of_wide_pass(cause)
@@ -41,10 +42,16 @@ class Experts(Converted):
 
     def why_wide(self) -> str | None:
         """Why the kernels could not compute it as it is now."""
+        if self._binding.has_adapter and _freezer.frozen_weights(self):
+            return ADDS_TO_FROZEN
         return self._binding.why_wide(self, variants.stacks_of(self), self._binding.device)
 
     def extra_repr(self) -> str:
         return f"experts={self._binding.experts}, recipe={self._binding.options['recipe']}"
+
+    def _present(self, stack: Any) -> Any:
+        is_changed = type(stack) is FrozenWeight and not stack.has_bytes()
+        return _freezer.values_of(self, stack) if is_changed else stack
 
     def _widened(self) -> Any:
         """As the plain forward is to see it. That would widen a frozen stack for each expert."""
@@ -54,7 +61,7 @@ class Experts(Converted):
         frozen = {name: p for name, p in parameters.items() if type(p) is FrozenWeight}
         if not frozen:
             return self
-        return _Overlay(self, {name: weight.stored.values() for name, weight in frozen.items()})
+        return _Overlay(self, {name: _freezer.values_of(self, p) for name, p in frozen.items()})
 
 
 class _Overlay:
@@ -65,12 +72,6 @@ class _Overlay:
 
     def __getattr__(self, name: str) -> Any:
         return self._attributes[name] if name in self._attributes else getattr(self._module, name)
-
-
-def _present(stack: Any) -> Any:
-    """A frozen stack that has been written to stands for its new values."""
-    is_written = type(stack) is FrozenWeight and stack.stored.written is not None
-    return stack.stored.written if is_written else stack
 
 
 @functools.cache
