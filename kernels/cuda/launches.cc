@@ -448,14 +448,17 @@ std::vector<Launch<ConvertTask>> PlanLaunches(std::span<const ConvertJob> jobs) 
                    IsAligned(input.data, input.row_stride, SizeOf(input.dtype)) &&
                    IsAligned(job.output.data, job.output.pitch, SizeOf(job.output_dtype))};
     Functions kernel = ConvertKernel(input.dtype, job.output_dtype);
-    const int64_t block_elements = kBlockThreads * kVec;
-    if (jobs.size() == 1 && task.aligned && job.rows == 1 && job.cols <= kSmallElements &&
-        job.cols % block_elements == 0 && IsFp8(input.dtype) && input.layout.group.is_tensor() &&
-        input.scale_inv != nullptr && !job.bias) {
+    int threads = kBlockThreads;
+    constexpr int kFlatThreads = 128;
+    const int64_t block_elements = int64_t{kFlatThreads} * kVec;
+    if (jobs.size() == 1 && task.aligned && job.rows == 1 && job.cols % block_elements == 0 &&
+        IsFp8(input.dtype) && input.layout.group.is_tensor() && input.scale_inv != nullptr &&
+        !job.bias) {
       task.blocks = static_cast<uint32_t>(job.cols / block_elements);
+      threads = kFlatThreads;
       kernel = SmallDequantizeKernel(input.dtype, job.output_dtype);
     }
-    Add(launches, task, kernel, KernelOf(job), WorkOf(job).bytes);
+    Add(launches, task, kernel, KernelOf(job), WorkOf(job).bytes, threads);
   }
   return launches;
 }
