@@ -53,9 +53,13 @@ class CastOptions:
             pow2=bool(pow2),
             statistics=bool(statistics),
         )
+        self.delayed_template = quantize_pb2.QuantizeItem()
+        self.delayed_template.CopyFrom(self.template)
+        delayed = self.delayed_template.delayed
+        delayed.read_only, delayed.guard = not record, bool(guard)
         self.format, self.granularity = format, granularity
         self.row_major, self.transposed = layout != "transposed", layout != "row_major"
-        self.record, self.guard, self.statistics = record, bool(guard), statistics
+        self.record, self.statistics = record, statistics
 
 
 # A result's fields, and for granularity "tensor" its scale, scale_inv and amax.
@@ -67,35 +71,32 @@ class Cast:
     name: str
     source: Tensor
     framework: Framework
-    settings: CastOptions
+    options: CastOptions
     producer: Producer | None
+    # Of the values that are cast.
+    shape: Shape
     slot: str | None = None
     # [groups down, groups across].
     scale: HostTensor | None = None
 
     @property
-    def shape(self) -> Shape:
-        """Of the values that are cast."""
-        return self.producer.result_shape(self.source.shape) if self.producer else self.source.shape
-
-    @property
     def groups(self) -> tuple[int, int]:
-        return table_shape(self.shape, self.settings.granularity)
+        return table_shape(self.shape, self.options.granularity)
 
     @property
     def _table_sizes(self) -> tuple[int, ...]:
         """A group's amax, and then its scale and scale_inv or its E8M0 byte."""
         count = math.prod(self.groups)
-        return (4 * count, count) if self.settings.granularity == "mx" else (4 * count,) * 3
+        return (4 * count, count) if self.options.granularity == "mx" else (4 * count,) * 3
 
     @property
     def _has_residual(self) -> bool:
         return self.producer is not None and "residual" in self.producer.per_element
 
     def sizes(self) -> tuple[int, int]:
-        settings = self.settings
+        options = self.options
         up = self.source.nbytes + (self.scale.nbytes if self.scale else 0)
-        down = math.prod(self.shape) * (settings.row_major + settings.transposed)
+        down = math.prod(self.shape) * (options.row_major + options.transposed)
         down += sum(self._table_sizes)
         if self.producer:
             up += sum(tensor.nbytes for tensor in self.producer.operands.values())
@@ -106,14 +107,14 @@ class Cast:
         return fixed + up, fixed + down
 
     def write(self, request: quantize_pb2.QuantizeRequest, codec: TensorCodec) -> None:
-        item = request.items.add()
-        item.MergeFrom(self.settings.template)
+        item, options = request.items.add(), self.options
+        if self.slot is None:
+            item.CopyFrom(options.template)
+        else:
+            item.CopyFrom(options.delayed_template)
+            item.delayed.slot = self.slot
         item.name = self.name
         codec.put(self.source.row_major() if self.producer else self.source, item.input)
-        if self.slot is not None:
-            delayed = item.delayed
-            delayed.slot, delayed.read_only = self.slot, not self.settings.record
-            delayed.guard = self.settings.guard
         if self.scale:
             codec.put_inline(self.scale.row_major(), item.scale)
         if self.producer:
@@ -121,35 +122,36 @@ class Cast:
             if self._has_residual:
                 codec.reserve(item.norm.residual_sum_to, self.framework, self.source.nbytes)
         elements = math.prod(self.shape)
-        if self.settings.row_major:
+        if options.row_major:
             codec.reserve(item.data_to, self.framework, elements)
-        if self.settings.transposed:
+        if options.transposed:
             codec.reserve(item.transposed_to, self.framework, elements)
-        if self.settings.granularity != "tensor":
+        if options.granularity != "tensor":
             codec.reserve(item.scales_to, self.framework, *self._table_sizes)
 
     def read(
         self, response: quantize_pb2.QuantizeResponse, index: int, codec: TensorCodec
     ) -> CastResult:
-        result, settings, export = response.tensors[index], self.settings, self.framework.export
+        result, options, export = response.tensors[index], self.options, self.framework.export
         fields: dict[str, Any] = {
-            "format": settings.format,
-            "granularity": settings.granularity,
+            "format": options.format,
+            "granularity": options.granularity,
             "shape": self.shape,
             "nonfinite": result.nonfinite,
             "clipped": result.clipped,
             "recast": result.recast,
+            "data": export(codec.take(result.data)) if options.row_major else None,
+            "transposed": export(codec.take(result.transposed)) if options.transposed else None,
+            "e8m0": None,
+            "residual_sum": None,
+            "statistics": None,
         }
-        if settings.row_major:
-            fields["data"] = export(codec.take(result.data))
-        if settings.transposed:
-            fields["transposed"] = export(codec.take(result.transposed))
         if self._has_residual:
             fields["residual_sum"] = export(codec.take(result.residual_sum))
-        if settings.statistics:
+        if options.statistics:
             lost = result.statistics
             fields["statistics"] = Statistics(lost.flushed_share, lost.clipped_share, lost.sqnr_db)
-        if settings.granularity == "tensor":
+        if options.granularity == "tensor":
             whole = result.tensor_scale
             return fields, (whole.scale, whole.scale_inv, whole.amax)
         tables = {f.name: codec.take(table) for f, table in result.group_scales.ListFields()}
@@ -164,17 +166,23 @@ def assemble(casts: Sequence[Cast], results: Sequence[CastResult]) -> list[Quant
     for cast, (_, numbers) in zip(casts, results, strict=True):
         if numbers:
             values.setdefault(cast.framework, []).extend(numbers)
-    scalars = {framework: iter(framework.scalars(group)) for framework, group in values.items()}
+    scalars = {}
+    for framework, group in values.items():
+        made = framework.scalars(group)
+        scalars[framework] = zip(made[::3], made[1::3], made[2::3], strict=True)
+    quantized = []
     for cast, (fields, numbers) in zip(casts, results, strict=True):
         if numbers:
-            made = scalars[cast.framework]
-            fields.update(scale=next(made), scale_inv=next(made), amax=next(made))
-    return [Quantized(**fields) for fields, _ in results]
+            fields["scale"], fields["scale_inv"], fields["amax"] = next(scalars[cast.framework])
+        # As unpickling does it. A frozen class's constructor is slow enough to show in a batch.
+        quantized.append(result := object.__new__(Quantized))
+        vars(result).update(fields)
+    return quantized
 
 
 def load_scale(value: object, cast: Cast) -> HostTensor:
     """A scale that the caller gives, checked and shaped as `cast`'s table."""
-    label, granularity = label_of(cast.name), cast.settings.granularity
+    label, granularity = label_of(cast.name), cast.options.granularity
     if cast.slot is not None:
         raise InvalidArgumentError(f"{label}: scale and delayed cannot be combined")
     if granularity == "mx":

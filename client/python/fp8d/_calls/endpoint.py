@@ -159,20 +159,20 @@ class Endpoint:
 
         `scale`, `delayed`, `norm` and `swiglu` take one value for all tensors or one for each.
         """
-        settings = CastOptions(format, granularity, layout, pow2, record, guard, statistics)
+        options = CastOptions(format, granularity, layout, pow2, record, guard, statistics)
         if (
             delayed is not None
             and delayed is not False
             and isinstance(self._failover, SessionFailover)
         ):
             self._failover.drain()
-        return self._quantize(Batch(tensors), settings, scale, delayed, norm, swiglu)
+        return self._quantize(Batch(tensors), options, scale, delayed, norm, swiglu)
 
     @recovering
     def _quantize(
         self,
         batch: Batch,
-        settings: CastOptions,
+        options: CastOptions,
         scale: object,
         delayed: object,
         norm: object,
@@ -182,7 +182,7 @@ class Endpoint:
             raise InvalidArgumentError("delayed=True names slots by keys, so it needs a dict")
         slots = batch.keys if delayed is True else None if delayed is False else delayed
         casts = [
-            self._plan_cast(settings, *arguments)
+            self._plan_cast(options, *arguments)
             for arguments in zip(
                 batch.names,
                 batch.values,
@@ -196,8 +196,8 @@ class Endpoint:
         failover = self._failover
         step = failover.ledger.step if isinstance(failover, SessionFailover) else 0
         results = failover.binding.send(partial(quantize_pb2.QuantizeRequest, step=step), casts)
-        if isinstance(failover, SessionFailover) and settings.record and slots is not None:
-            pairs, number = zip(casts, results, strict=True), settings.template.format
+        if isinstance(failover, SessionFailover) and options.record and slots is not None:
+            pairs, number = zip(casts, results, strict=True), options.template.format
             failover.record(
                 step, [Observation(c.slot, number, n[-1]) for c, (_, n) in pairs if c.slot]
             )
@@ -253,7 +253,7 @@ class Endpoint:
 
     def _plan_cast(
         self,
-        settings: CastOptions,
+        options: CastOptions,
         name: str,
         value: object,
         slot: object,
@@ -264,15 +264,16 @@ class Endpoint:
         label = label_of(self._checked_name(name))
         framework = framework_of(value, label)
         source = self._load(value, label, framework)
-        cast = Cast(name, source, framework, settings, None)
+        cast = Cast(name, source, framework, options, None, source.shape)
         if norm is not None or swiglu is not None:
             cast.producer = load_producer(norm, swiglu, source.spec, label)
+            cast.shape = cast.producer.result_shape(source.shape)
         if slot is not None:
             if not isinstance(self._failover, SessionFailover):
                 raise InvalidArgumentError("delayed scaling needs a session; see client.session()")
-            if settings.granularity != "tensor":
+            if options.granularity != "tensor":
                 raise InvalidArgumentError(
-                    f"{label}: delayed scaling needs granularity tensor, not {settings.granularity}"
+                    f"{label}: delayed scaling needs granularity tensor, not {options.granularity}"
                 )
             cast.slot = self._checked_slot(slot)
         if scale is not None:

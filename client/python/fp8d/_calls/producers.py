@@ -43,14 +43,10 @@ class Producer:
             codec.put(tensor.row_major(), getattr(message, field))
 
 
-def load_producer(norm: object, swiglu: object, source: Spec, label: str) -> Producer | None:
+def load_producer(norm: object, swiglu: object, source: Spec, label: str) -> Producer:
     if norm is not None and swiglu is not None:
         raise InvalidArgumentError(f"{label}: norm and swiglu cannot be combined")
-    if norm is not None:
-        return load_norm(norm, source, label)
-    if swiglu is not None:
-        return load_swiglu(swiglu, source, label)
-    return None
+    return load_swiglu(swiglu, source, label) if norm is None else load_norm(norm, source, label)
 
 
 def load_norm(norm: object, source: Spec, label: str) -> Producer:

@@ -21,6 +21,23 @@ class Seen(Protocol):
     amax: float
 
 
+@dataclass(slots=True)
+class Observation:
+    slot: str
+    format: tensor_pb2.Format
+    amax: float
+
+    def sizes(self) -> tuple[int, int]:
+        return item_bytes(self.slot), 0
+
+    def write(self, request: session_pb2.ObserveRequest, _: TensorCodec) -> None:
+        request.observations.add(slot=self.slot, format=self.format, amax=self.amax)
+
+    def read(self, response: session_pb2.ObserveResponse, index: int, _: TensorCodec) -> int:
+        """A call has one count of dropped amaxes, which its first item reports."""
+        return response.nonfinite if index == 0 else 0
+
+
 class StepLedger:
     """Thread-safe.
 
@@ -70,20 +87,3 @@ class StepLedger:
         with self._lock:
             count = min(len(self.drops), most, _DROPS_PER_CALL)
             return [self.drops.popleft() for _ in range(count)]
-
-
-@dataclass(slots=True)
-class Observation:
-    slot: str
-    format: tensor_pb2.Format
-    amax: float
-
-    def sizes(self) -> tuple[int, int]:
-        return item_bytes(self.slot), 0
-
-    def write(self, request: session_pb2.ObserveRequest, _: TensorCodec) -> None:
-        request.observations.add(slot=self.slot, format=self.format, amax=self.amax)
-
-    def read(self, response: session_pb2.ObserveResponse, index: int, _: TensorCodec) -> int:
-        """A call has one count of dropped amaxes, which its first item reports."""
-        return response.nonfinite if index == 0 else 0
