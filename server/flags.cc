@@ -13,7 +13,7 @@
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
 #include "kernels/cpu/container.h"
-#include "server/errors.h"
+#include "server/base/errors.h"
 #include "server/memory_shares.h"
 
 namespace fp8d {

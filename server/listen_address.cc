@@ -7,7 +7,7 @@
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/strip.h"
-#include "server/errors.h"
+#include "server/base/errors.h"
 
 namespace fp8d {
 

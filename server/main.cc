@@ -15,7 +15,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
-#include "server/clock.h"
+#include "server/base/clock.h"
 #include "server/flags.h"
 #include "server/json_log.h"
 #include "server/server.h"

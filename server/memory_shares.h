@@ -8,7 +8,7 @@
 #include <optional>
 #include <utility>
 
-#include "server/limits.h"
+#include "server/base/limits.h"
 
 namespace fp8d {
 

@@ -14,13 +14,13 @@
 #include "absl/strings/str_join.h"
 #include "absl/strings/strip.h"
 #include "kernels/cpu/container.h"
-#include "server/engine/engine.h"
-#include "server/errors.h"
+#include "server/base/errors.h"
 #include "server/listen_address.h"
 #include "server/memory_shares.h"
 #include "server/rpc/handover.h"
 #include "server/rpc/open_services.h"
 #include "server/rpc/service.h"
+#include "server/scheduling/dispatcher.h"
 
 namespace fp8d {
 namespace {
@@ -56,12 +56,12 @@ class RunningServer final : public Server {
     ABSL_ASSIGN_OR_RETURN(access_, rpc::Access::Create(options_.access));
     ABSL_RETURN_IF_ERROR(StartEngine());
     if (!options_.state_dir.empty()) {
-      ABSL_RETURN_IF_ERROR(In(engine_->sessions().Restore(options_.state_dir), "--state_dir"));
+      ABSL_RETURN_IF_ERROR(In(dispatcher_->sessions().Restore(options_.state_dir), "--state_dir"));
     }
     if (!options_.metrics_listen.empty()) {
       ABSL_ASSIGN_OR_RETURN(metrics_address_, metrics_->Serve(options_.metrics_listen, [this] {
-        Gauges gauges = engine_->gauges();
-        gauges.worst = engine_->sessions().WorstOperands();
+        Gauges gauges = dispatcher_->gauges();
+        gauges.worst = dispatcher_->sessions().WorstOperands();
         return gauges;
       }));
     }
@@ -70,10 +70,10 @@ class RunningServer final : public Server {
   }
 
   void Drain(absl::Duration patience) override {
-    engine_->sessions().drain().Start(patience);
+    dispatcher_->sessions().drain().Start(patience);
     FailHealth();
   }
-  size_t Undrained() override { return engine_->sessions().Undrained(); }
+  size_t Undrained() override { return dispatcher_->sessions().Undrained(); }
 
   void Shutdown(absl::Duration grace) override { Stop(grace); }
 
@@ -88,9 +88,10 @@ class RunningServer final : public Server {
   const std::string& health_address() const override { return health_address_; }
 
   std::string DescribeDevices() const override {
-    return absl::StrJoin(engine_->gauges().devices, ", ", [](std::string* out, const auto& device) {
-      absl::StrAppend(out, device.name, " (", device.description, ")");
-    });
+    return absl::StrJoin(dispatcher_->gauges().devices, ", ",
+                         [](std::string* out, const auto& device) {
+                           absl::StrAppend(out, device.name, " (", device.description, ")");
+                         });
   }
 
  private:
@@ -104,17 +105,17 @@ class RunningServer final : public Server {
                             In(_, backend->name()));
     }
     metrics_ = std::make_unique<Metrics>(FP8D_VERSION, names);
-    engine_ = std::make_unique<Engine>(std::move(devices), options_.limits, *metrics_,
-                                       [this](const absl::Status& failure) {
-                                         FailHealth();
-                                         if (options_.on_device_failure)
-                                           options_.on_device_failure(failure);
-                                       });
+    dispatcher_ = std::make_unique<Dispatcher>(std::move(devices), options_.limits, *metrics_,
+                                               [this](const absl::Status& failure) {
+                                                 FailHealth();
+                                                 if (options_.on_device_failure)
+                                                   options_.on_device_failure(failure);
+                                               });
     return absl::OkStatus();
   }
 
   absl::Status StartGrpc() {
-    service_ = rpc::NewService(*engine_, *metrics_, *access_);
+    service_ = rpc::NewService(*dispatcher_, *metrics_, *access_);
     grpc::ServerBuilder builder;
     builder.RegisterService(service_.get());
     open_services_ = rpc::OpenServices::AddTo(builder, options_.limits);
@@ -136,7 +137,7 @@ class RunningServer final : public Server {
       if (!absl::ConsumePrefix(&path, "unix:")) continue;
       ABSL_ASSIGN_OR_RETURN(handovers_.emplace_back(),
                             rpc::Handover::Listen(absl::StrCat(path, rpc::kHandoverSuffix),
-                                                  engine_->sessions(), *access_));
+                                                  dispatcher_->sessions(), *access_));
     }
     std::vector<int> ports(addresses_.size());
     for (size_t i = 0; i < ports.size(); ++i) {
@@ -197,7 +198,7 @@ class RunningServer final : public Server {
   ServerOptions options_;
   std::unique_ptr<rpc::Access> access_;
   std::unique_ptr<Metrics> metrics_;
-  std::unique_ptr<Engine> engine_;
+  std::unique_ptr<Dispatcher> dispatcher_;
   std::shared_ptr<grpc::Service> service_;
   std::unique_ptr<rpc::OpenServices> open_services_;
   std::vector<std::unique_ptr<rpc::Handover>> handovers_;

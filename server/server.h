@@ -9,8 +9,8 @@
 #include "absl/status/status.h"
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
-#include "server/access_options.h"
-#include "server/limits.h"
+#include "server/base/access_options.h"
+#include "server/base/limits.h"
 
 namespace grpc {
 class Channel;
@@ -38,7 +38,7 @@ struct ServerOptions {
   std::function<void(const absl::Status&)> on_device_failure;
 };
 
-// A running fp8d: devices, engine, gRPC service and metrics. Thread-safe.
+// A running fp8d: devices, dispatcher, gRPC service and metrics. Thread-safe.
 class Server {
  public:
   // Returns once the devices are warm and the server is ready for calls.

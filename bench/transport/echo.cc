@@ -12,9 +12,9 @@
 
 #include "absl/strings/str_cat.h"
 #include "bench/transport/measure.h"
-#include "client/cpp/channel.h"
-#include "client/cpp/stripes.h"
-#include "client/cpp/threads.h"
+#include "client/cpp/threads/threads.h"
+#include "client/cpp/transport/grpc_channel.h"
+#include "client/cpp/transport/stripes.h"
 #include "echo.grpc.pb.h"
 
 namespace fp8d::bench {

@@ -4,7 +4,7 @@
 #include "absl/status/status_macros.h"
 #include "bench/transport/measure.h"
 #include "bench/transport/tables.h"
-#include "client/cpp/threads.h"
+#include "client/cpp/threads/threads.h"
 
 namespace fp8d::bench {
 namespace {

@@ -7,7 +7,7 @@
 #include <utility>
 
 #include "absl/status/status_macros.h"
-#include "client/cpp/cuda_driver.h"
+#include "client/cpp/tensors/cuda_driver.h"
 
 namespace fp8d::bench {
 

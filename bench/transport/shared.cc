@@ -8,7 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "bench/transport/measure.h"
 #include "bench/transport/tables.h"
-#include "client/cpp/channel.h"
+#include "client/cpp/transport/grpc_channel.h"
 #include "fp8d/v1/service.grpc.pb.h"
 
 #ifdef FP8D_CUDA

@@ -9,8 +9,8 @@
 #include "absl/log/initialize.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_join.h"
-#include "client/cli/commands.h"
-#include "client/cli/text.h"
+#include "client/cli/commands/commands.h"
+#include "client/cli/text/text.h"
 
 namespace fp8d::cli {
 namespace {

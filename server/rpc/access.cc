@@ -11,8 +11,8 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
-#include "server/clock.h"
-#include "server/errors.h"
+#include "server/base/clock.h"
+#include "server/base/errors.h"
 
 namespace fp8d::rpc {
 namespace {

@@ -8,7 +8,7 @@
 #include "absl/status/statusor.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
-#include "server/access_options.h"
+#include "server/base/access_options.h"
 #include "server/rpc/text_file.h"
 #include "server/rpc/tls_files.h"
 

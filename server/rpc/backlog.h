@@ -7,8 +7,8 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status_macros.h"
 #include "absl/synchronization/mutex.h"
-#include "server/errors.h"
-#include "server/limits.h"
+#include "server/base/errors.h"
+#include "server/base/limits.h"
 
 namespace fp8d::rpc {
 

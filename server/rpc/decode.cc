@@ -5,10 +5,10 @@
 #include <tuple>
 #include <utility>
 
-#include "server/errors.h"
-#include "server/limits.h"
+#include "server/base/errors.h"
+#include "server/base/limits.h"
+#include "server/messages/validate.h"
 #include "server/rpc/enums.h"
-#include "server/session/validate.h"
 
 namespace fp8d::rpc {
 namespace {

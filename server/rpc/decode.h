@@ -1,5 +1,5 @@
-// Turns requests into the engine's plain types. This checks what only the wire form can get wrong:
-// unknown enum values and missing messages. Screen() has bounded the counts.
+// Turns requests into the dispatcher's plain types. This checks what only the wire form can get
+// wrong: unknown enum values and missing messages. Screen() has bounded the counts.
 
 #ifndef FP8D_SERVER_RPC_DECODE_H_
 #define FP8D_SERVER_RPC_DECODE_H_
@@ -8,9 +8,9 @@
 #include "core/snapshot.h"
 #include "fp8d/v1/buffer.pb.h"
 #include "fp8d/v1/run.pb.h"
-#include "server/engine/operations.h"
-#include "server/limits.h"
-#include "server/session/layer_record.h"
+#include "server/base/limits.h"
+#include "server/messages/layer_record.h"
+#include "server/messages/operations.h"
 
 namespace fp8d::rpc {
 

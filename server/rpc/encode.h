@@ -1,4 +1,4 @@
-// Turns the engine's results into responses. Tensor bytes are shared, not copied.
+// Turns the dispatcher's results into responses. Tensor bytes are shared, not copied.
 
 #ifndef FP8D_SERVER_RPC_ENCODE_H_
 #define FP8D_SERVER_RPC_ENCODE_H_
@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "fp8d/v1/service.pb.h"
-#include "server/engine/operations.h"
-#include "server/engine/sessions.h"
+#include "server/messages/operations.h"
+#include "server/sessions/sessions.h"
 
 namespace fp8d::rpc {
 

@@ -1,5 +1,5 @@
-// The proto's enums beside the engine's. Encoding takes the last entry for a value, so each table
-// lists UNSPECIFIED's meaning first.
+// The proto's enums beside the dispatcher's. Encoding takes the last entry for a value, so each
+// table lists UNSPECIFIED's meaning first.
 
 #ifndef FP8D_SERVER_RPC_ENUMS_H_
 #define FP8D_SERVER_RPC_ENUMS_H_
@@ -13,8 +13,8 @@
 #include "core/snapshot.h"
 #include "fp8d/v1/buffer.pb.h"
 #include "fp8d/v1/run.pb.h"
-#include "server/engine/operations.h"
-#include "server/errors.h"
+#include "server/base/errors.h"
+#include "server/messages/operations.h"
 
 namespace fp8d::rpc {
 

@@ -15,7 +15,7 @@
 #include "absl/time/clock.h"
 #include "fp8d/v1/buffer.pb.h"
 #include "google/protobuf/io/zero_copy_stream_impl_lite.h"
-#include "server/errors.h"
+#include "server/base/errors.h"
 #include "server/rpc/screen.h"
 
 namespace fp8d::rpc {

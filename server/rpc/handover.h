@@ -9,8 +9,8 @@
 #include <thread>
 
 #include "absl/status/statusor.h"
-#include "server/engine/sessions.h"
 #include "server/rpc/access.h"
+#include "server/sessions/sessions.h"
 
 namespace fp8d::rpc {
 

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "absl/log/log.h"
-#include "server/clock.h"
-#include "server/errors.h"
+#include "server/base/clock.h"
+#include "server/base/errors.h"
 
 namespace fp8d::rpc {
 namespace {

@@ -14,7 +14,7 @@
 #include "absl/status/status.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
-#include "server/limits.h"
+#include "server/base/limits.h"
 
 namespace fp8d::rpc {
 

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "server/limits.h"
+#include "server/base/limits.h"
 
 namespace grpc {
 class HealthCheckServiceInterface;

@@ -12,8 +12,8 @@
 #include "absl/strings/str_join.h"
 #include "core/health.h"
 #include "google/protobuf/io/coded_stream.h"
-#include "server/errors.h"
-#include "server/session/scaling_budget.h"
+#include "server/base/errors.h"
+#include "server/sessions/scaling_budget.h"
 
 namespace fp8d::rpc {
 namespace {

@@ -7,7 +7,7 @@
 #include "absl/status/status.h"
 #include "google/protobuf/descriptor.h"
 #include "google/protobuf/io/zero_copy_stream.h"
-#include "server/limits.h"
+#include "server/base/limits.h"
 
 namespace fp8d::rpc {
 

@@ -8,11 +8,11 @@
 
 #include "absl/strings/str_split.h"
 #include "fp8d/v1/service.grpc.pb.h"
-#include "server/errors.h"
+#include "server/base/errors.h"
+#include "server/base/random_id.h"
 #include "server/rpc/decode.h"
 #include "server/rpc/encode.h"
 #include "server/rpc/reactors.h"
-#include "server/session/random_id.h"
 
 namespace fp8d::rpc {
 namespace {
@@ -58,13 +58,13 @@ absl::StatusOr<std::optional<uint64_t>> FindEpoch(const Context& context) {
 
 class Service final : public v1::Fp8Service::Service {
  public:
-  Service(Engine& engine, Metrics& metrics, Access& access)
-      : engine_(engine),
+  Service(Dispatcher& dispatcher, Metrics& metrics, Access& access)
+      : dispatcher_(dispatcher),
         access_(access),
         metrics_(metrics),
-        backlog_(engine.limits().max_unread_bytes),
-        state_backlog_(engine.limits().max_unread_bytes),
-        intake_(engine.limits()) {
+        backlog_(dispatcher.limits().max_unread_bytes),
+        state_backlog_(dispatcher.limits().max_unread_bytes),
+        intake_(dispatcher.limits()) {
 // ROUTE is Answer for a method that needs no device, and Queue for one that does.
 // Requests with tensors or a state wait for the INTAKE. The others must not wait behind those, or
 // leases would run out. gRPC's own quota bounds them.
@@ -121,7 +121,7 @@ class Service final : public v1::Fp8Service::Service {
     }
     if constexpr (requires { request.session_id(); }) {
       const absl::Status owned =
-          engine_.sessions().CheckOwner(request.session_id(), reply.identity());
+          dispatcher_.sessions().CheckOwner(request.session_id(), reply.identity());
       if (!owned.ok()) return reply.Send(owned);
     }
     (this->*route)(reply, request, response);
@@ -131,7 +131,7 @@ class Service final : public v1::Fp8Service::Service {
   void Add(std::string_view name, Intake* intake, Route<Request, Response> route) {
     const auto start = [this, name, intake, route](Context* context) {
       return new Reactor<Request, Response>(
-          context, name, metrics_, access_, engine_.limits(), intake,
+          context, name, metrics_, access_, dispatcher_.limits(), intake,
           std::bind_front(&Service::Dispatch<Request, Response>, this, route));
     };
     metrics_.AddMethod(name);
@@ -167,7 +167,7 @@ class Service final : public v1::Fp8Service::Service {
   // A bound on a response that grows with the state of sessions, and 0 for any other.
   template <typename Request>
   uint64_t ResponseBytes(const Request& request) {
-    Sessions& sessions = engine_.sessions();
+    Sessions& sessions = dispatcher_.sessions();
     if constexpr (std::is_same_v<Request, v1::ExportSessionRequest>) {
       return sessions.CopyBytes(request.session_id(), UINT64_MAX);
     } else if constexpr (std::is_same_v<Request, v1::GetSessionRequest>) {
@@ -177,14 +177,15 @@ class Service final : public v1::Fp8Service::Service {
              (request.all_health() ? 3 * sessions.CopyBytes(request.session_id(), 0) : 0);
     } else if constexpr (std::is_same_v<Request, v1::ListSessionsRequest>) {
       return sessions.size(request.include_expired()) *
-             (kSummaryBytes + 2 * engine_.limits().max_name_bytes);
+             (kSummaryBytes + 2 * dispatcher_.limits().max_name_bytes);
     } else {
       return 0;
     }
   }
 
   void DeleteIfUnheard(Reply& reply, const v1::Session& session) {
-    reply.UndoIfUnheard([this, id = session.id()] { engine_.sessions().Delete(id).IgnoreError(); });
+    reply.UndoIfUnheard(
+        [this, id = session.id()] { dispatcher_.sessions().Delete(id).IgnoreError(); });
   }
 
   template <typename Request, typename Response>
@@ -225,7 +226,7 @@ class Service final : public v1::Fp8Service::Service {
     const absl::StatusOr<std::optional<uint64_t>> epoch = FindEpoch(*context);
     if (!epoch.ok()) return reply.Send(epoch.status());
     call.epoch = *epoch;
-    engine_.Submit(std::move(call), [&, client](const absl::StatusOr<Outcome>& outcome) {
+    dispatcher_.Submit(std::move(call), [&, client](const absl::StatusOr<Outcome>& outcome) {
       if (!outcome.ok()) return reply.Send(outcome.status());
       if constexpr (kIsRun) {
         Encode(request, *outcome, response);
@@ -234,7 +235,7 @@ class Service final : public v1::Fp8Service::Service {
       }
       if constexpr (std::is_same_v<Request, v1::CreateBufferRequest>) {
         reply.UndoIfUnheard([this, client, buffer = response.buffer_id()] {
-          engine_.Submit(
+          dispatcher_.Submit(
               {.session_id = client, .operations = {op::DeleteBuffer{buffer}}, .client = client},
               [](const auto&) {});
         });
@@ -258,9 +259,9 @@ class Service final : public v1::Fp8Service::Service {
   absl::Status Handle(const v1::GetServerInfoRequest&, v1::GetServerInfoResponse& response) {
     response.set_version(FP8D_VERSION);
     response.set_instance_id(instance_id_);
-    response.set_draining(engine_.sessions().drain().started());
-    response.set_stores_sessions(engine_.sessions().stored());
-    Encode(engine_.gauges(), engine_.limits(), response);
+    response.set_draining(dispatcher_.sessions().drain().started());
+    response.set_stores_sessions(dispatcher_.sessions().stored());
+    Encode(dispatcher_.gauges(), dispatcher_.limits(), response);
     return absl::OkStatus();
   }
 
@@ -268,8 +269,8 @@ class Service final : public v1::Fp8Service::Service {
                       const std::string& owner) {
     ABSL_ASSIGN_OR_RETURN(const ScalingOptions options, Decode(request.options()));
     return SetSession(
-        engine_.sessions().Open({.options = options}, {request.lease_seconds(), request.label(),
-                                                       request.device(), owner}),
+        dispatcher_.sessions().Open({.options = options}, {request.lease_seconds(), request.label(),
+                                                           request.device(), owner}),
         response);
   }
 
@@ -279,19 +280,20 @@ class Service final : public v1::Fp8Service::Service {
     ABSL_ASSIGN_OR_RETURN(const Snapshot state, Decode(request.state()));
     LayerRecords layers;
     if (!request.session_id().empty()) {
-      ABSL_ASSIGN_OR_RETURN(layers, DecodeLayerRecords(request.state(), engine_.limits()));
+      ABSL_ASSIGN_OR_RETURN(layers, DecodeLayerRecords(request.state(), dispatcher_.limits()));
     }
-    return SetSession(engine_.sessions().Open(
+    return SetSession(dispatcher_.sessions().Open(
                           state, {request.lease_seconds(), request.label(), request.device(), owner,
                                   request.session_id(), request.generation(), std::move(layers)}),
                       response);
   }
 
   absl::Status Handle(const v1::GetSessionRequest& request, v1::GetSessionResponse& response) {
-    ABSL_ASSIGN_OR_RETURN(const SessionDetail detail,
-                          engine_.sessions().Get(request.session_id(), request.all_slots(),
-                                                 {request.slots().begin(), request.slots().end()},
-                                                 request.all_health()));
+    ABSL_ASSIGN_OR_RETURN(
+        const SessionDetail detail,
+        dispatcher_.sessions().Get(request.session_id(), request.all_slots(),
+                                   {request.slots().begin(), request.slots().end()},
+                                   request.all_health()));
     Encode(detail, response);
     return absl::OkStatus();
   }
@@ -299,7 +301,7 @@ class Service final : public v1::Fp8Service::Service {
   absl::Status Handle(const v1::ListSessionsRequest& request, v1::ListSessionsResponse& response,
                       const std::string& owner) {
     for (const SessionSummary& summary :
-         engine_.sessions().List(owner, request.include_expired())) {
+         dispatcher_.sessions().List(owner, request.include_expired())) {
       Encode(summary, *response.add_sessions());
     }
     return absl::OkStatus();
@@ -308,24 +310,25 @@ class Service final : public v1::Fp8Service::Service {
   absl::Status Handle(const v1::RenewSessionRequest& request, v1::RenewSessionResponse& response) {
     const auto movable = request.has_movable() ? std::optional(request.movable()) : std::nullopt;
     const auto resume = request.has_resume() ? std::optional(request.resume()) : std::nullopt;
-    return SetSession(engine_.sessions().Renew(request.session_id(), movable, resume), response);
+    return SetSession(dispatcher_.sessions().Renew(request.session_id(), movable, resume),
+                      response);
   }
 
   absl::Status Handle(const v1::DeleteSessionRequest& request, v1::DeleteSessionResponse&) {
-    return engine_.sessions().Delete(request.session_id());
+    return dispatcher_.sessions().Delete(request.session_id());
   }
 
   absl::Status Handle(const v1::ExportSessionRequest& request,
                       v1::ExportSessionResponse& response) {
     const auto for_move = request.has_for_move() ? std::optional(request.for_move()) : std::nullopt;
     ABSL_ASSIGN_OR_RETURN(const SessionExport state,
-                          engine_.sessions().Export(request.session_id(), for_move));
+                          dispatcher_.sessions().Export(request.session_id(), for_move));
     Encode(state, *response.mutable_state());
     return absl::OkStatus();
   }
 
   const std::string instance_id_ = RandomId();
-  Engine& engine_;
+  Dispatcher& dispatcher_;
   Access& access_;
   Metrics& metrics_;
   // Of tensors, by session; and of copies of sessions' state, by connection.
@@ -336,8 +339,9 @@ class Service final : public v1::Fp8Service::Service {
 
 }  // namespace
 
-std::shared_ptr<grpc::Service> NewService(Engine& engine, Metrics& metrics, Access& access) {
-  return std::make_shared<Service>(engine, metrics, access);
+std::shared_ptr<grpc::Service> NewService(Dispatcher& dispatcher, Metrics& metrics,
+                                          Access& access) {
+  return std::make_shared<Service>(dispatcher, metrics, access);
 }
 
 }  // namespace fp8d::rpc

@@ -3,9 +3,9 @@
 
 #include <memory>
 
-#include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/access.h"
+#include "server/scheduling/dispatcher.h"
 
 namespace grpc {
 class Service;
@@ -13,9 +13,9 @@ class Service;
 
 namespace fp8d::rpc {
 
-// fp8d.v1.Fp8Service on gRPC's callback API: no gRPC thread waits for a device. `engine` and
+// fp8d.v1.Fp8Service on gRPC's callback API: no gRPC thread waits for a device. `dispatcher` and
 // `metrics` outlive it.
-std::shared_ptr<grpc::Service> NewService(Engine& engine, Metrics& metrics, Access& access);
+std::shared_ptr<grpc::Service> NewService(Dispatcher& dispatcher, Metrics& metrics, Access& access);
 
 }  // namespace fp8d::rpc
 

@@ -6,8 +6,8 @@
 
 #include "absl/log/log.h"
 #include "absl/strings/str_replace.h"
-#include "server/clock.h"
-#include "server/errors.h"
+#include "server/base/clock.h"
+#include "server/base/errors.h"
 
 namespace fp8d::rpc {
 

@@ -12,7 +12,7 @@
 #include <vector>
 
 #include "absl/log/log.h"
-#include "server/errors.h"
+#include "server/base/errors.h"
 #include "server/rpc/text_file.h"
 
 namespace fp8d::rpc {

@@ -7,7 +7,7 @@
 
 #include "absl/status/statusor.h"
 #include "absl/synchronization/notification.h"
-#include "server/access_options.h"
+#include "server/base/access_options.h"
 
 namespace grpc {
 class ServerCredentials;

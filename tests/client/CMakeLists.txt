@@ -1,8 +1,10 @@
+find_package(dlpack CONFIG REQUIRED)
+
 fp8d_test(client_test
   SOURCES async_test.cc block_test.cc cast_test.cc experts_test.cc fallback_test.cc linear_test.cc
           paths_test.cc reconnect_test.cc replicas_test.cc segment_test.cc session_test.cc
           tensor_test.cc transport_test.cc
-  LIBRARIES fp8d_client fp8d_proto fp8d_server)
+  LIBRARIES fp8d_client fp8d_proto fp8d_server dlpack::dlpack)
 
 fp8d_test(fp8ctl_files_test
   SOURCES fp8_file_test.cc tensor_file_test.cc text_test.cc

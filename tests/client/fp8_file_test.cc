@@ -1,4 +1,4 @@
-#include "client/cli/fp8_file.h"
+#include "client/cli/files/fp8_file.h"
 
 #include "tests/client/status_testing.h"
 

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
-#include "client/cpp/cuda_driver.h"
+#include "client/cpp/tensors/cuda_driver.h"
 #include "tests/client/fixture.h"
 #include "tests/client/test_model.h"
 

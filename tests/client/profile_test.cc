@@ -4,8 +4,8 @@
 #include <set>
 #include <string_view>
 
-#include "client/cli/random_tensor.h"
-#include "client/cli/step_times.h"
+#include "client/cli/profile/random_tensor.h"
+#include "client/cli/profile/step_times.h"
 #include "tests/client/status_testing.h"
 
 namespace fp8d::cli {

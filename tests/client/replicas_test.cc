@@ -7,7 +7,7 @@
 #include <thread>
 
 #include "absl/synchronization/notification.h"
-#include "client/cpp/ticker.h"
+#include "client/cpp/threads/ticker.h"
 #include "fp8d/v1/service.grpc.pb.h"
 #include "tests/client/cutter.h"
 #include "tests/client/replica.h"

@@ -1,4 +1,4 @@
-#include "client/cpp/segment.h"
+#include "client/cpp/transport/segment.h"
 
 #include <algorithm>
 #include <memory>

@@ -1,11 +1,11 @@
-#include "client/cli/tensor_file.h"
+#include "client/cli/files/tensor_file.h"
 
 #include <unistd.h>
 
 #include <filesystem>
 #include <fstream>
 
-#include "client/cli/npy.h"
+#include "client/cli/files/npy.h"
 #include "tests/client/status_testing.h"
 
 namespace fp8d::cli {

@@ -1,5 +1,7 @@
 #include "fp8d/tensor.h"
 
+#include <dlpack/dlpack.h>
+
 #include <array>
 #include <numeric>
 
@@ -43,13 +45,6 @@ TEST(TensorTest, RefusesViewsThatDoNotMatchTheirBytes) {
 }
 
 TEST(TensorTest, PassesThroughDLPackWithoutACopy) {
-  // The start of DLManagedTensorVersioned.
-  struct Header {
-    uint32_t major;
-    uint32_t minor;
-    void* context;
-    void (*deleter)(DLManagedTensorVersioned*);
-  };
   const auto memory = std::make_shared<std::array<float, 6>>();
   const std::shared_ptr<std::byte> data(memory, reinterpret_cast<std::byte*>(memory->data()));
   for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kE4M3, DType::kE8M0}) {
@@ -61,11 +56,10 @@ TEST(TensorTest, PassesThroughDLPackWithoutACopy) {
       EXPECT_EQ(view.bytes.data(), data.get());
       EXPECT_THAT(view.shape, ElementsAre(2, 3));
       EXPECT_THAT(view.strides, ElementsAre(3, 1));
-      auto& header = *reinterpret_cast<Header*>(managed);
-      header.major = 2;
+      managed->version.major = 2;
       EXPECT_TRUE(Fails(ViewDLPack(*managed), kInvalidArgument, "DLPack 2"));
       EXPECT_EQ(memory.use_count(), 3);
-      header.deleter(managed);
+      managed->deleter(managed);
       EXPECT_EQ(memory.use_count(), 2);
     }
   }

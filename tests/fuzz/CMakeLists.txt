@@ -12,7 +12,7 @@ if(FP8D_SANITIZE STREQUAL address)
   target_link_options(fp8d_fuzz PRIVATE -fsanitize=fuzzer)
   # Tracing comparisons helps to find the readers' keywords. The requests' maker needs no such help.
   target_compile_options(fp8ctl_files PRIVATE -fsanitize=fuzzer-no-link)
-  foreach(library fp8ctl_checkpoint fp8d_engine fp8d_kernels_cpu fp8d_rpc fp8d_session)
+  foreach(library fp8ctl_checkpoint fp8d_dispatcher fp8d_kernels_cpu fp8d_rpc fp8d_store)
     target_compile_options(${library} PRIVATE -fsanitize-coverage=inline-8bit-counters,pc-table)
   endforeach()
 else()

@@ -6,9 +6,9 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "client/cli/fp8_file.h"
-#include "client/cli/npy.h"
-#include "client/cli/safetensors.h"
+#include "client/cli/files/fp8_file.h"
+#include "client/cli/files/npy.h"
+#include "client/cli/files/safetensors.h"
 #include "tests/fuzz/vandal.h"
 
 namespace fp8d::fuzz {

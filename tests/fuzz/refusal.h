@@ -5,7 +5,7 @@
 
 #include "absl/log/check.h"
 #include "absl/status/status.h"
-#include "client/cli/text.h"
+#include "client/cli/text/text.h"
 
 namespace fp8d::fuzz {
 

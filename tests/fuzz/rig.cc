@@ -7,11 +7,11 @@
 #include "absl/strings/ascii.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
-#include "client/cli/text.h"
+#include "client/cli/text/text.h"
 #include "google/protobuf/io/zero_copy_stream_impl_lite.h"
 #include "kernels/cpu/backend.h"
+#include "server/messages/validate.h"
 #include "server/rpc/screen.h"
-#include "server/session/validate.h"
 
 namespace fp8d::fuzz {
 namespace {
@@ -77,8 +77,9 @@ Rig::Rig(bool staged, uint8_t garbage) {
   devices.push_back(
       Device::Create(std::make_shared<DirtyBackend>(staged, garbage), kSmallLimits).value());
   device_ = devices.front().get();
-  engine_ = std::make_unique<Engine>(std::move(devices), kSmallLimits, metrics_,
-                                     [](const absl::Status& failure) { CHECK_OK(failure); });
+  dispatcher_ =
+      std::make_unique<Dispatcher>(std::move(devices), kSmallLimits, metrics_,
+                                   [](const absl::Status& failure) { CHECK_OK(failure); });
 }
 
 absl::Status Rig::Screen(const google::protobuf::Message& request) const {
@@ -94,7 +95,7 @@ absl::StatusOr<Outcome> Rig::Submit(Call call) {
   device_->Trim(absl::ZeroDuration());
   absl::StatusOr<Outcome> result;
   absl::Notification done;
-  engine_->Submit(std::move(call), [&](const absl::StatusOr<Outcome>& outcome) {
+  dispatcher_->Submit(std::move(call), [&](const absl::StatusOr<Outcome>& outcome) {
     result = outcome;
     done.Notify();
   });
@@ -123,7 +124,7 @@ void Rig::Close(const std::string& id) {
     const DeviceStatus left = device_->status();
     return left.memory.used + left.pinned.used + left.shared.used;
   };
-  // The engine's housekeeper may have the session for a moment.
+  // The dispatcher's housekeeper may have the session for a moment.
   for (int i = 0; i < 20'000 && held() > 0; ++i) absl::SleepFor(absl::Milliseconds(1));
   CHECK_EQ(held(), 0U);
 }

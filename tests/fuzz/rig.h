@@ -10,23 +10,23 @@
 
 #include "absl/log/check.h"
 #include "fp8d/v1/service.pb.h"
-#include "server/engine/engine.h"
-#include "server/errors.h"
+#include "server/base/errors.h"
 #include "server/rpc/decode.h"
 #include "server/rpc/encode.h"
+#include "server/scheduling/dispatcher.h"
 
 namespace fp8d::fuzz {
 
-// A server less gRPC, whose thread hops would take most of a run: its decoder, engine, CPU kernels
-// and encoder, on the caller's thread. Its limits are small, so that inputs reach them.
+// A server less gRPC, whose thread hops would take most of a run: its decoder, dispatcher, CPU
+// kernels and encoder, on the caller's thread. Its limits are small, so that inputs reach them.
 class Rig {
  public:
-  // With `staged`, the engine copies to and from the CPU as it does for a GPU. Each call's memory
-  // is new, and full of `garbage`.
+  // With `staged`, the dispatcher copies to and from the CPU as it does for a GPU. Each call's
+  // memory is new, and full of `garbage`.
   Rig(bool staged, uint8_t garbage);
 
-  Sessions& sessions() { return engine_->sessions(); }
-  const Limits& limits() const { return engine_->limits(); }
+  Sessions& sessions() { return dispatcher_->sessions(); }
+  const Limits& limits() const { return dispatcher_->limits(); }
 
   template <typename Request, typename Response>
   absl::Status Send(const Request& request, Response& response, std::optional<CallId> id = {}) {
@@ -68,7 +68,7 @@ class Rig {
 
   Metrics metrics_{"fuzz", {"cpu"}};
   const Device* device_;
-  std::unique_ptr<Engine> engine_;
+  std::unique_ptr<Dispatcher> dispatcher_;
 };
 
 // Checks that `status` blames the request, in words that a client can show.

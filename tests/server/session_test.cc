@@ -3,8 +3,8 @@
 #include <deque>
 #include <random>
 
-#include "server/session/lease_table.h"
-#include "server/session/scaling_transaction.h"
+#include "server/sessions/lease_table.h"
+#include "server/sessions/scaling_transaction.h"
 
 namespace fp8d {
 namespace {

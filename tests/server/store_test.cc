@@ -1,4 +1,4 @@
-#include "server/session/store.h"
+#include "server/store/store.h"
 
 #include <gmock/gmock.h>
 

@@ -10,7 +10,7 @@
 #include "absl/strings/match.h"
 #include "absl/strings/str_cat.h"
 #include "client/cli/checkpoint/experts.h"
-#include "client/cli/text.h"
+#include "client/cli/text/text.h"
 
 namespace fp8d::cli {
 namespace {

@@ -12,8 +12,8 @@
 #include "absl/strings/strip.h"
 #include "client/cli/checkpoint/config.h"
 #include "client/cli/checkpoint/side_files.h"
-#include "client/cli/tensor_file.h"
-#include "client/cli/text.h"
+#include "client/cli/files/tensor_file.h"
+#include "client/cli/text/text.h"
 
 namespace fp8d::cli {
 namespace {

@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/cli/checkpoint/stored.h"
-#include "client/cli/json.h"
+#include "client/cli/files/json.h"
 
 namespace fp8d::cli {
 

@@ -11,8 +11,8 @@
 
 #include "absl/status/statusor.h"
 #include "client/cli/checkpoint/options.h"
-#include "client/cli/contents.h"
-#include "client/cli/json.h"
+#include "client/cli/files/contents.h"
+#include "client/cli/files/json.h"
 #include "fp8d/tensor.h"
 
 namespace fp8d::cli {

@@ -12,8 +12,8 @@
 #include "absl/status/statusor.h"
 #include "client/cli/checkpoint/names.h"
 #include "client/cli/checkpoint/options.h"
-#include "client/cli/contents.h"
-#include "client/cli/json.h"
+#include "client/cli/files/contents.h"
+#include "client/cli/files/json.h"
 
 namespace fp8d::cli {
 

@@ -7,7 +7,7 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "client/cli/checkpoint/names.h"
-#include "client/cli/text.h"
+#include "client/cli/text/text.h"
 
 namespace fp8d::cli {
 namespace {

@@ -4,8 +4,8 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
-#include "client/cli/file.h"
-#include "client/cli/text.h"
+#include "client/cli/files/file.h"
+#include "client/cli/text/text.h"
 
 namespace fp8d::cli {
 namespace {

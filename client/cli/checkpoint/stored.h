@@ -11,7 +11,7 @@
 
 #include "absl/status/statusor.h"
 #include "client/cli/checkpoint/values.h"
-#include "client/cli/contents.h"
+#include "client/cli/files/contents.h"
 
 namespace fp8d::cli {
 

@@ -8,8 +8,8 @@
 #include "absl/strings/str_cat.h"
 #include "client/cli/checkpoint/config.h"
 #include "client/cli/checkpoint/names.h"
-#include "client/cli/fp8_file.h"
-#include "client/cli/text.h"
+#include "client/cli/files/fp8_file.h"
+#include "client/cli/text/text.h"
 
 namespace fp8d::cli {
 namespace {

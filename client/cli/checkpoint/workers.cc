@@ -13,7 +13,7 @@
 #include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
-#include "client/cli/text.h"
+#include "client/cli/text/text.h"
 
 namespace fp8d::cli {
 namespace {

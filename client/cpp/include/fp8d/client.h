@@ -34,7 +34,7 @@ class Channel;
 namespace fp8d::client {
 
 namespace internal {
-class Home;
+class Failover;
 class Servers;
 }  // namespace internal
 
@@ -154,9 +154,9 @@ class Client {
 
  private:
   static absl::StatusOr<Client> Open(const std::shared_ptr<internal::Servers>& servers);
-  explicit Client(std::shared_ptr<internal::Home> home);
+  explicit Client(std::shared_ptr<internal::Failover> failover);
 
-  std::shared_ptr<internal::Home> home_;
+  std::shared_ptr<internal::Failover> failover_;
 };
 
 }  // namespace fp8d::client

@@ -79,9 +79,9 @@ class Linear {
 
  private:
   friend class Session;
-  Linear(std::shared_ptr<internal::SessionState> session, const LayerInfo& info);
+  Linear(std::shared_ptr<internal::SessionFailover> session, const LayerInfo& info);
 
-  std::shared_ptr<internal::SessionState> session_;
+  std::shared_ptr<internal::SessionFailover> session_;
   std::string name_;
   int64_t in_features_;
   int64_t out_features_;

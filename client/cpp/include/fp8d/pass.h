@@ -17,7 +17,7 @@
 namespace fp8d::client {
 
 namespace internal {
-struct Kept;
+struct KeptPass;
 }
 
 // Owns what a forward pass kept on the server, which counts against the session's memory until a
@@ -37,9 +37,9 @@ class Handle {
   absl::Status Drop();
 
  private:
-  friend struct internal::Kept;
+  friend struct internal::KeptPass;
 
-  std::unique_ptr<const internal::Kept> kept_;
+  std::unique_ptr<const internal::KeptPass> kept_;
 };
 
 struct KernelTiming {

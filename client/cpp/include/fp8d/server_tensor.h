@@ -12,7 +12,7 @@
 namespace fp8d::client {
 
 namespace internal {
-class SessionState;
+class SessionFailover;
 struct Resident;
 }  // namespace internal
 

@@ -26,7 +26,7 @@
 namespace fp8d::client {
 
 namespace internal {
-class SessionState;
+class SessionFailover;
 }
 
 struct SessionOptions {
@@ -146,11 +146,11 @@ class Session {
 
  private:
   friend class Client;
-  explicit Session(std::shared_ptr<internal::SessionState> state);
+  explicit Session(std::shared_ptr<internal::SessionFailover> state);
 
   internal::Strand& strand() const;
 
-  std::shared_ptr<internal::SessionState> state_;
+  std::shared_ptr<internal::SessionFailover> state_;
 };
 
 }  // namespace fp8d::client

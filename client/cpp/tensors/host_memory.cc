@@ -1,0 +1,94 @@
+#include "client/cpp/tensors/host_memory.h"
+
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cstring>
+#include <list>
+#include <new>
+#include <thread>
+#include <vector>
+
+#include "absl/base/no_destructor.h"
+#include "absl/synchronization/mutex.h"
+#include "client/cpp/threads/threads.h"
+
+namespace fp8d::client::internal {
+namespace {
+
+class BlockCache {
+ public:
+  // `size` is a multiple of the huge page's.
+  std::byte* Take(size_t size) {
+    {
+      absl::MutexLock lock(mutex_);
+      const auto found = std::ranges::find(blocks_, size, &std::span<std::byte>::size);
+      if (found != blocks_.end()) {
+        std::byte* const block = found->data();
+        blocks_.erase(found);
+        bytes_ -= size;
+        return block;
+      }
+    }
+    void* block = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (block == MAP_FAILED) return nullptr;
+    madvise(block, size, MADV_HUGEPAGE);
+    return static_cast<std::byte*>(block);
+  }
+
+  void Give(std::span<std::byte> block) {
+    std::vector<std::span<std::byte>> evicted;
+    if (block.size() > kCapacity) {
+      evicted.push_back(block);
+    } else {
+      absl::MutexLock lock(mutex_);
+      blocks_.push_front(block);
+      for (bytes_ += block.size(); bytes_ > kCapacity; blocks_.pop_back()) {
+        bytes_ -= evicted.emplace_back(blocks_.back()).size();
+      }
+    }
+    for (const std::span<std::byte> old : evicted) munmap(old.data(), old.size());
+  }
+
+ private:
+  static constexpr size_t kCapacity = size_t{256} << 20;
+
+  absl::Mutex mutex_;
+  // Newest first.
+  std::list<std::span<std::byte>> blocks_ ABSL_GUARDED_BY(mutex_);
+  size_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+};
+
+}  // namespace
+
+std::shared_ptr<std::byte> AllocateHost(size_t size) {
+  if (size < kHugePageBytes) {
+    return {new (std::nothrow) std::byte[size], std::default_delete<std::byte[]>()};
+  }
+  static absl::NoDestructor<BlockCache> cache;
+  size = RoundUp(size, kHugePageBytes);
+  std::byte* const block = cache->Take(size);
+  if (block == nullptr) return nullptr;
+  return {block, [size](std::byte* freed) { cache->Give({freed, size}); }};
+}
+
+void CopyAll(std::span<const HostCopy> copies) {
+  if (copies.empty()) return;
+  // More threads than this only share the same memory bandwidth.
+  static const size_t max_lanes = std::clamp(std::thread::hardware_concurrency(), 1U, 8U);
+  std::vector<HostCopy> pieces;
+  size_t total = 0;
+  for (const auto& [to, from] : copies) {
+    total += from.size();
+    for (size_t done = 0; done < from.size(); done += kHugePageBytes) {
+      pieces.push_back(
+          {to + done, from.subspan(done, std::min(kHugePageBytes, from.size() - done))});
+    }
+  }
+  ParallelFor(pieces.size(), std::min(max_lanes, total / kHugePageBytes), [&](size_t i, size_t) {
+    std::memcpy(pieces[i].to, pieces[i].from.data(), pieces[i].from.size());
+    return absl::OkStatus();
+  }).IgnoreError();
+}
+
+}  // namespace fp8d::client::internal
