@@ -5,7 +5,6 @@ from __future__ import annotations
 import ipaddress
 import re
 import socket
-import urllib.request
 from typing import NamedTuple
 
 from fp8d._errors import InvalidArgumentError
@@ -63,6 +62,9 @@ def _dns_name(address: str) -> tuple[str, str] | None:
     try:
         ipaddress.ip_address(match[1])
     except ValueError:
+        # Not at the top, where it would slow every program's start.
+        import urllib.request
+
         proxies = urllib.request.getproxies().keys() & {"grpc", "https", "http"}
         if not proxies or urllib.request.proxy_bypass(match[1]):
             return match[1], match[2]
