@@ -114,15 +114,20 @@ class Caster {
   }
 
   // Calls body(row, col, values, count) for each run of a cell's values that shares a scale, or
-  // for whole spans if each column has its own.
+  // for whole spans if each column has its own. The values are fp32 then, and with `widens`.
   template <typename Body>
-  void ForEachRun(Cell cell, const Body& body) const {
+  void ForEachRun(Cell cell, const Body& body, bool widens = false) const {
     const int64_t run = per_column() ? kSpan : std::min(kSpan, int64_t{1} << group_.col_shift);
-    float values[kSpan];
+    float floats[kSpan];
     for (int64_t row = cell.row; row < cell.row_end; ++row) {
       for (int64_t col = cell.col; col < cell.col_end; col += kSpan) {
         const int64_t count = std::min(kSpan, cell.col_end - col);
-        reader_.Read(row, col, count, values);
+        SpanValues values = floats;
+        if (widens || per_column()) {
+          reader_.Read(row, col, count, floats);
+        } else {
+          values = reader_.Peek(row, col, count, floats);
+        }
         for (int64_t i = 0; i < count; i += run) {
           body(row, col + i, values + i, std::min(run, count - i));
         }
@@ -139,9 +144,9 @@ class Caster {
     const int64_t own_count = group_.spans_rows() ? group_.CountAcross(cell.col_end - cell.col) : 0;
     std::fill_n(own, own_count, 0.0f);
     uint64_t nonfinite = 0;
-    ForEachRun(cell, [&](int64_t row, int64_t col, const float* values, int64_t count) {
+    ForEachRun(cell, [&](int64_t row, int64_t col, SpanValues values, int64_t count) {
       float* amax = own_count > 0 ? own : amax_ + layout_.Index(row, col);
-      if (per_column()) return context_.loops->measure_each(values, count, amax);
+      if (per_column()) return context_.loops->measure_each(values.floats(), count, amax);
       const SpanTally found = context_.loops->measure(values, count);
       *amax = std::max(*amax, found.amax);
       nonfinite += found.nonfinite;
@@ -175,12 +180,12 @@ class Caster {
   void CastInto(Cell cell, Rows<uint8_t> to) const {
     Tally tally{};
     const Format format = target_.rule.format;
-    ForEachRun(cell, [&](int64_t row, int64_t col, const float* values, int64_t count) {
+    ForEachRun(cell, [&](int64_t row, int64_t col, SpanValues values, int64_t count) {
       const float* scales = scales_ + layout_.Index(row, col);
       uint8_t* bytes = to.data + (row - cell.row) * to.pitch + (col - cell.col);
-      const SpanTally found = per_column()
-                                  ? context_.loops->cast_each(values, count, scales, format, bytes)
-                                  : context_.loops->cast(values, count, *scales, format, bytes);
+      const SpanTally found =
+          per_column() ? context_.loops->cast_each(values.floats(), count, scales, format, bytes)
+                       : context_.loops->cast(values, count, *scales, format, bytes);
       tally.amax = std::max(tally.amax, found.amax);
       tally.nonfinite += found.nonfinite;
       tally.clipped += found.clipped;
@@ -215,12 +220,15 @@ class Caster {
 
   void SumError(Cell cell) const {
     ErrorSums sums{};
-    ForEachRun(cell, [&](int64_t row, int64_t col, const float* values, int64_t count) {
-      const float* scales = scales_ + layout_.Index(row, col);
-      for (int64_t i = 0; i < count; ++i) {
-        sums.Add(values[i], scales[per_column() ? i : 0], target_.rule.format);
-      }
-    });
+    ForEachRun(
+        cell,
+        [&](int64_t row, int64_t col, SpanValues values, int64_t count) {
+          const float* scales = scales_ + layout_.Index(row, col);
+          for (int64_t i = 0; i < count; ++i) {
+            sums.Add(values.floats()[i], scales[per_column() ? i : 0], target_.rule.format);
+          }
+        },
+        /*widens=*/true);
     AtomicAdd(job_.error->signal, sums.signal);
     AtomicAdd(job_.error->noise, sums.noise);
     AtomicAdd(job_.error->flushed, sums.flushed);

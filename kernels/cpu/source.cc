@@ -96,6 +96,14 @@ void SourceReader::ReadSwiGluBackward(Span span, float* values) const {
   }
 }
 
+SpanValues SourceReader::Peek(int64_t row, int64_t col, int64_t count, float* values) const {
+  if (source_.producer == Producer::kNone && source_.dtype != DType::kFp16) {
+    return SpanValues(source_.input.data, source_.dtype) + (row * source_.input.pitch + col);
+  }
+  Read(row, col, count, values);
+  return values;
+}
+
 void SourceReader::Read(int64_t row, int64_t col, int64_t count, float* values) const {
   const Span span{row, col, count};
   float other[kSpan];

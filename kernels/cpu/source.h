@@ -19,6 +19,9 @@ class SourceReader {
   // Writes up to kSpan values, from (row, col) on, to `values`.
   void Read(int64_t row, int64_t col, int64_t count, float* values) const;
 
+  // The same, or the values where they lie, if the loops can read them there.
+  SpanValues Peek(int64_t row, int64_t col, int64_t count, float* values) const;
+
   void WriteTo(Rows<void> matrix, DType dtype) const;
 
   // Fills `sums` with the values' column sums, and the source's own gradients. Each is optional.

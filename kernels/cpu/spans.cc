@@ -1,6 +1,8 @@
 #include "kernels/cpu/spans.h"
 
 #include <algorithm>
+#include <cstring>
+#include <type_traits>
 
 #include "kernels/numerics.h"
 
@@ -50,23 +52,46 @@ uint32_t FiniteMagnitude(float value) {
   return Select(IsFinite(value), BitsOf(value) & kMagnitudeMask, 0);
 }
 
+// An element is a float, or the bits of a bf16.
+float ValueOf(float element) { return element; }
+float ValueOf(uint16_t element) { return Bf16ToFloat(element); }
+
 uint32_t MaxMagnitude(const float* values, int64_t count) {
   uint32_t max = 0;
+#pragma GCC unroll 4
   for (int64_t i = 0; i < count; ++i) max = std::max(max, BitsOf(values[i]) & kMagnitudeMask);
   return max;
 }
 
-SpanTally Measure(const float* values, int64_t count) {
+uint32_t MaxMagnitude(const uint16_t* values, int64_t count) {
+  int16_t max = 0;
+#pragma GCC unroll 4
+  for (int64_t i = 0; i < count; ++i) max = std::max(max, static_cast<int16_t>(values[i] & 0x7FFF));
+  return BitsOf(ValueOf(static_cast<uint16_t>(max)));
+}
+
+template <typename Element>
+SpanTally MeasureAll(const Element* values, int64_t count) {
   uint32_t amax = MaxMagnitude(values, count);
   uint32_t nonfinite = 0;
   if (amax >= kInfinityBits) {
     amax = 0;
     for (int64_t i = 0; i < count; ++i) {
-      amax = std::max(amax, FiniteMagnitude(values[i]));
-      nonfinite += !IsFinite(values[i]);
+      amax = std::max(amax, FiniteMagnitude(ValueOf(values[i])));
+      nonfinite += !IsFinite(ValueOf(values[i]));
     }
   }
   return {.amax = FloatOf(amax), .nonfinite = nonfinite};
+}
+
+template <typename Function>
+SpanTally WithElements(SpanValues values, Function function) {
+  return values.dtype == DType::kBf16 ? function(static_cast<const uint16_t*>(values.data))
+                                      : function(static_cast<const float*>(values.data));
+}
+
+SpanTally Measure(SpanValues values, int64_t count) {
+  return WithElements(values, [&](const auto* elements) { return MeasureAll(elements, count); });
 }
 
 void MeasureEach(const float* __restrict values, int64_t count, float* __restrict amax) {
@@ -75,26 +100,76 @@ void MeasureEach(const float* __restrict values, int64_t count, float* __restric
   }
 }
 
-template <Format kFormat, typename Scales>
-SpanTally CastAs(const float* __restrict values, int64_t count, Scales scale, float max_scale,
+// CastToFp8() of finite values, in a third of the instructions.
+template <Format kFormat>
+class FiniteEncoder {
+ public:
+  // A known bound would be compiled as a branch, which does not vectorize.
+  FiniteEncoder() { asm("" : "+r"(max_)); }
+
+  // The low byte is the code, and the rest is garbage. One ulp of `anchor` is one step of FP8 in
+  // the value's binade, so the addition does the rounding, and leaves the steps in the low bits.
+  uint32_t Magnitude(uint32_t magnitude, float scale) const {
+    const int32_t scaled = std::min<int32_t>(BitsOf(FloatOf(magnitude) * scale), max_);
+    const int32_t binade = std::max<int32_t>(scaled & kInfinityBits, kMinNormal);
+    const int32_t anchor = binade + (kDropped << 23);
+    return BitsOf(FloatOf(scaled) + FloatOf(anchor)) + (binade >> kDropped) -
+           (kMinNormal >> kDropped);
+  }
+
+  uint8_t operator()(float value, float scale) const {
+    return Magnitude(BitsOf(value) & kMagnitudeMask, scale) | (BitsOf(value) >> 24 & 0x80);
+  }
+
+  // Two bf16 values stay in one lane, so nothing is widened across lanes.
+  uint16_t Pair(uint32_t pair, float scale) const {
+    const uint32_t low = Magnitude(pair << 16 & kMagnitudeMask, scale) & 0xFF;
+    const uint32_t high = Magnitude(pair & 0x7FFF0000, scale) << 8;
+    return low | high | (pair >> 8 & 0x80) | (pair >> 16 & 0x8000);
+  }
+
+ private:
+  static constexpr int32_t kDropped = kFormat == Format::kE4M3 ? 20 : 21;
+  static constexpr int32_t kMinNormal = (kFormat == Format::kE4M3 ? 121 : 113) << 23;
+
+  int32_t max_ = static_cast<int32_t>(BitsOf(MaxValue(kFormat)));
+};
+
+template <Format kFormat, typename Element, typename Scales>
+SpanTally CastAs(const Element* __restrict values, int64_t count, Scales scale, float max_scale,
                  uint8_t* __restrict to) {
-  for (int64_t i = 0; i < count; ++i) to[i] = CastToFp8(values[i], scale(i), kFormat);
-  SpanTally tally = Measure(values, count);
+  const FiniteEncoder<kFormat> encode;
+  // Only a span with one scale is bf16.
+  const int64_t pairs = std::is_same_v<Element, uint16_t> ? count / 2 : 0;
+  for (int64_t i = 0; i < pairs; ++i) {
+    uint32_t pair;
+    std::memcpy(&pair, values + 2 * i, sizeof pair);
+    const uint16_t bytes = encode.Pair(pair, max_scale);
+    std::memcpy(to + 2 * i, &bytes, sizeof bytes);
+  }
+  for (int64_t i = 2 * pairs; i < count; ++i) to[i] = encode(ValueOf(values[i]), scale(i));
+  SpanTally tally = MeasureAll(values, count);
+  for (int64_t i = 0; tally.nonfinite > 0 && i < count; ++i) {
+    if (!IsFinite(ValueOf(values[i]))) to[i] = kNanByte;
+  }
   if (IsClipped(tally.amax, max_scale, kFormat)) {
-    for (int64_t i = 0; i < count; ++i) tally.clipped += IsClipped(values[i], scale(i), kFormat);
+    for (int64_t i = 0; i < count; ++i)
+      tally.clipped += IsClipped(ValueOf(values[i]), scale(i), kFormat);
   }
   return tally;
 }
 
-template <typename Scales>
-SpanTally CastWith(const float* values, int64_t count, Scales scale, float max_scale, Format format,
-                   uint8_t* to) {
+template <typename Element, typename Scales>
+SpanTally CastWith(const Element* values, int64_t count, Scales scale, float max_scale,
+                   Format format, uint8_t* to) {
   return format == Format::kE4M3 ? CastAs<Format::kE4M3>(values, count, scale, max_scale, to)
                                  : CastAs<Format::kE5M2>(values, count, scale, max_scale, to);
 }
 
-SpanTally Cast(const float* values, int64_t count, float scale, Format format, uint8_t* to) {
-  return CastWith(values, count, [scale](int64_t) { return scale; }, scale, format, to);
+SpanTally Cast(SpanValues values, int64_t count, float scale, Format format, uint8_t* to) {
+  return WithElements(values, [&](const auto* elements) {
+    return CastWith(elements, count, [scale](int64_t) { return scale; }, scale, format, to);
+  });
 }
 
 SpanTally CastEach(const float* values, int64_t count, const float* scales, Format format,
@@ -120,6 +195,14 @@ struct Avx2 {
   }
 };
 
+template <auto kLoop>
+struct Avx512 {
+  template <typename... Args>
+  [[gnu::flatten, gnu::target("avx512bw,avx512vl")]] static auto Run(Args... args) {
+    return kLoop(args...);
+  }
+};
+
 template <template <auto> typename For>
 SpanLoops Build(const char* name) {
   return {
@@ -136,6 +219,8 @@ const SpanLoops& PortableLoops() {
 
 const SpanLoops& FastestLoops() {
   static const SpanLoops avx2 = Build<Avx2>("AVX2");
+  static const SpanLoops avx512 = Build<Avx512>("AVX-512");
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return avx512;
   return __builtin_cpu_supports("avx2") ? avx2 : PortableLoops();
 }
 

@@ -16,21 +16,36 @@ struct SpanTally {
   uint32_t clipped = 0;
 };
 
+// Values in fp32 or in bf16, which loops can read where they lie.
+struct SpanValues {
+  SpanValues(const float* floats) : data(floats) {}  // NOLINT(google-explicit-constructor)
+  SpanValues(const void* values, DType type) : data(values), dtype(type) {}
+
+  SpanValues operator+(int64_t count) const {
+    return {static_cast<const char*>(data) + count * SizeOf(dtype), dtype};
+  }
+  // For fp32.
+  const float* floats() const { return static_cast<const float*>(data); }
+
+  const void* data;
+  DType dtype = DType::kFp32;
+};
+
 // The vectorized inner loops of every CPU kernel, built for one instruction set.
 struct SpanLoops {
   const char* instruction_set;
   void (*widen)(const void* from, DType dtype, int64_t count, float* to);
   void (*narrow)(const float* from, int64_t count, DType dtype, void* to);
-  SpanTally (*measure)(const float* values, int64_t count);
+  SpanTally (*measure)(SpanValues values, int64_t count);
   // Raises amax[i] to |values[i]| where that is finite.
   void (*measure_each)(const float* values, int64_t count, float* amax);
-  SpanTally (*cast)(const float* values, int64_t count, float scale, Format format, uint8_t* to);
+  SpanTally (*cast)(SpanValues values, int64_t count, float scale, Format format, uint8_t* to);
   SpanTally (*cast_each)(const float* values, int64_t count, const float* scales, Format format,
                          uint8_t* to);
 };
 
 const SpanLoops& PortableLoops();
-// AVX2 if the processor has it.
+// AVX-512 or AVX2, if the processor has it.
 const SpanLoops& FastestLoops();
 
 // The address of the element at `index`.
