@@ -78,7 +78,7 @@ class StackPlanner {
                             PlanGroupedCast(Stack(), request, program_));
       weight = cast.direct;
     }
-    ABSL_ASSIGN_OR_RETURN(const Held y, NewRows(out_features_, lifetime));
+    ABSL_ASSIGN_OR_RETURN(Held y, NewRows(out_features_, lifetime));
     Multiply(GroupedProduct::kOutput, *options_.fast_output, input.direct, weight,
              {DType::kBf16, y.place});
     return y;
@@ -122,7 +122,7 @@ class StackPlanner {
     }
     ABSL_ASSIGN_OR_RETURN(GroupedOperands weight, PlanGroupedCast(Stack(), request, program_));
     if (layer_.weight_scale_inv) weight.transposed.scale_inv = {layer_.weight_scale_inv};
-    ABSL_ASSIGN_OR_RETURN(const Held dx, NewRows(layer_.weight.cols, lifetime));
+    ABSL_ASSIGN_OR_RETURN(Held dx, NewRows(layer_.weight.cols, lifetime));
     Multiply(GroupedProduct::kGradInput, *options_.fast_grad_input, g.direct, weight.transposed,
              {DType::kBf16, dx.place});
     return dx;

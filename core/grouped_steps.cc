@@ -83,29 +83,29 @@ absl::StatusOr<RoutingPlan> PlanRouting(Place choices, const Input& weights, int
   return routing;
 }
 
-absl::StatusOr<GroupedOperands> PlanGroupedCast(const GroupedSourcePlan& plan,
+absl::StatusOr<GroupedOperands> PlanGroupedCast(const GroupedSourcePlan& source,
                                                 const GroupedRequest& request, Program& program) {
   Memory& memory = program.memory();
   GroupedCastJob job{
-      .source = plan.source,
+      .source = source.source,
       .rule = {FormatOf(request.rule.dtype), request.rule.pow2, false, request.scaling.margin},
       .scales = ScalesOf(request.rule.group),
       .records = request.scaling.records,
       .recast = request.scaling.recast};
-  GroupedSource& source = job.source;
-  source.routing = plan.routing.sizes;
+  GroupedSource& shape = job.source;
+  shape.routing = source.routing.sizes;
 
   GroupedOperand direct{.format = job.rule.format,
                         .blockwise = job.scales != GroupedScales::kExpert};
   GroupedOperand transposed = direct;
   ABSL_ASSIGN_OR_RETURN(direct.data,
-                        Held::Take(source.max_rows() * source.cols, request.direct, memory));
-  ABSL_ASSIGN_OR_RETURN(transposed.data, Held::Take(source.max_bands() * kBand * source.cols,
+                        Held::Take(shape.max_rows() * shape.cols, request.direct, memory));
+  ABSL_ASSIGN_OR_RETURN(transposed.data, Held::Take(shape.max_bands() * kBand * shape.cols,
                                                     request.transposed, memory));
   ExpertScaling scaling = request.scaling;
   const bool has_two_tables = job.scales == GroupedScales::kStrip;
-  if (IsWide(source.dtype)) {
-    const size_t bytes = ScaleBytes(source, job.scales);
+  if (IsWide(shape.dtype)) {
+    const size_t bytes = ScaleBytes(shape, job.scales);
     const Lifetime of_direct = std::max(request.direct, Lifetime::kPhase);
     ABSL_ASSIGN_OR_RETURN(
         direct.scale_inv,
@@ -115,21 +115,21 @@ absl::StatusOr<GroupedOperands> PlanGroupedCast(const GroupedSourcePlan& plan,
     if (has_two_tables) {
       ABSL_ASSIGN_OR_RETURN(transposed.scale_inv, Held::Take(bytes, request.transposed, memory));
     }
-    if (!scaling.tallies) scaling.tallies = memory.Zeroed(source.routing.experts * sizeof(Tally));
+    if (!scaling.tallies) scaling.tallies = memory.Zeroed(shape.routing.experts * sizeof(Tally));
   }
 
   const GroupedCastStep step{job,
                              scaling,
-                             plan.routing.tables.place,
-                             plan.input,
-                             plan.gradient,
-                             plan.weight_gradient_parts,
+                             source.routing.tables.place,
+                             source.input,
+                             source.gradient,
+                             source.weight_gradient_parts,
                              direct.data.place,
                              transposed.data.place,
                              direct.scale_inv.place,
                              has_two_tables ? transposed.scale_inv.place : Place{},
                              request.used};
-  program.Grouped({plan.input}, step);
+  program.Grouped({source.input}, step);
   if (scaling.samples) PlanSample(step, program);
   return GroupedOperands{direct, transposed};
 }

@@ -30,7 +30,7 @@ check "ruff check" ruff check -q .
 check "ruff format" ruff format -q --check .
 check mypy mypy --no-error-summary
 check "Python stubs" tools/generate_python_stubs.sh --check
-check "Python imports" lint-imports
+check "Python imports" lint-imports --no-logo
 check "C++ includes" python tools/check_includes.py
 check clang-tidy python tools/tidy.py "$build"
 

@@ -98,8 +98,7 @@ absl::Status CheckStack(const op::CreateLayer& op, const Planner& planner) {
                    ", but a stack's N and K must be multiples of ", kMatmulAlignment);
   }
   // The largest sizes depend on which of the two layers it is, so Forward checks those.
-  ABSL_RETURN_IF_ERROR(
-      CheckExperts(op.recipe, shape[0], kMatmulAlignment, kMatmulAlignment, planner.backend()));
+  ABSL_RETURN_IF_ERROR(CheckExperts(op.recipe, shape[0], planner.backend()));
   return In(ValidateName(ExpertSlot(op.name, shape[0] - 1, "grad_output"), planner.limits()),
             "its longest slot");
 }

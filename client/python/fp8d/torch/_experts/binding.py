@@ -71,7 +71,7 @@ class ExpertsBinding(Binding):
     def note_adapter(self, has_adapter: bool) -> None:
         if has_adapter and not self.has_adapter and self.freezes:
             self.to_freeze.clear()
-            if not any(type(stack) is FrozenWeight for stack in self.module.parameters()):
+            if not any(isinstance(stack, FrozenWeight) for stack in self.module.parameters()):
                 warnings.warn(
                     'frozen="fp8" leaves experts with an adapter in their own type, so they save '
                     "no memory; give peft target_modules that leave the experts out",
