@@ -59,7 +59,7 @@ def test_a_view_of_a_frozen_weight_may_become_the_weight(device, view):
     layer(x)
     layer.weight = nn.Parameter(VIEWS[view](layer.weight), False)
     assert_near([layer(x), layer(x)], [x @ values.T] * 2, 24)
-    assert_same(layer.double().state_dict()["weight"].clone(), values.double())
+    assert_same(layer.double().state_dict()["weight"].clone().cpu(), values.double().cpu())
     assert report(layer)[0].frozen == (view == "whole")
 
 
