@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(kBlockThreads, 4)
 }
 
 // For one aligned row of whole blocks, with one scale and no bias. Small blocks, whose threads take
-// one vector each, are 2% faster on a large tensor too.
+// one vector each, are at least as fast as the kernel above at any size.
 template <DType kFrom, DType kTo>
 __global__ void DequantizeFlat(const __grid_constant__ Batch<ConvertTask> batch) {
   const ConvertJob& job = batch.lone.job;
