@@ -13,7 +13,6 @@
 namespace fp8d::cpu {
 namespace {
 
-constexpr int64_t kCellElements = 1 << 15;
 // The rows that are cast together before they are transposed: one cache line of the output.
 constexpr int64_t kBandRows = 64;
 
@@ -63,6 +62,7 @@ class Caster {
     if (!target_.has_payload()) return;
     timed(KernelOf(job_), {read + PayloadBytes(job_.source, target_)}, [&] {
       ForEachCell([&](Cell cell) {
+        if (HasWholeRuns()) return CastRuns(cell);
         if (!group_.spans_rows()) {
           Measure(cell);
           SetScales(cell);
@@ -168,12 +168,42 @@ class Caster {
         if (target_.group_scales != nullptr) scale = target_.group_scales[index];
         if (dynamic_) scale = ScaleFromAmax(amax, target_.rule);
         scales_[layout_.Index(row, col)] = scale;
-        if (target_.scale != nullptr) target_.scale[index] = scale;
-        if (target_.scale_inv != nullptr) target_.scale_inv[index] = InverseScale(scale);
-        if (target_.e8m0 != nullptr) target_.e8m0[index] = E8m0FromScale(scale);
-        if (target_.amax != nullptr) target_.amax[index] = amax;
+        WriteEntries(index, scale, amax);
       }
     }
+  }
+
+  void WriteEntries(int64_t index, float scale, float amax) const {
+    if (target_.scale != nullptr) target_.scale[index] = scale;
+    if (target_.scale_inv != nullptr) target_.scale_inv[index] = InverseScale(scale);
+    if (target_.e8m0 != nullptr) target_.e8m0[index] = E8m0FromScale(scale);
+    if (target_.amax != nullptr) target_.amax[index] = amax;
+  }
+
+  bool HasWholeRuns() const {
+    return (group_ == k1x128Group || group_ == kMxGroup) && dynamic_ && !target_.transposed &&
+           job_.source.cols % (1 << group_.col_shift) == 0;
+  }
+
+  // Groups that are short runs would each cost more in calls than in work.
+  void CastRuns(Cell cell) const {
+    float floats[kSpan];
+    uint64_t nonfinite = 0;
+    for (int64_t row = cell.row; row < cell.row_end; ++row) {
+      for (int64_t col = cell.col; col < cell.col_end; col += kSpan) {
+        const int64_t count = std::min(kSpan, cell.col_end - col);
+        const int64_t first = layout_.Index(row, col);
+        nonfinite += context_.loops->cast_runs(
+            reader_.Peek(row, col, count, floats), count, 1 << group_.col_shift, target_.rule,
+            amax_ + first, scales_ + first, target_.data.data + row * target_.data.pitch + col);
+        const int64_t index = target_.layout.Index(row, col);
+        for (int64_t i = 0; i < count >> group_.col_shift; ++i) {
+          WriteEntries(index + i * target_.layout.across_stride, scales_[first + i],
+                       amax_[first + i]);
+        }
+      }
+    }
+    if (!is_twin()) AtomicAdd(target_.tally->nonfinite, nonfinite);
   }
 
   // Casts a cell to `to`, which points at the place of its first element.

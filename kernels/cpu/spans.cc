@@ -85,7 +85,7 @@ SpanTally MeasureAll(const Element* values, int64_t count) {
 }
 
 template <typename Function>
-SpanTally WithElements(SpanValues values, Function function) {
+auto WithElements(SpanValues values, Function function) {
   return values.dtype == DType::kBf16 ? function(static_cast<const uint16_t*>(values.data))
                                       : function(static_cast<const float*>(values.data));
 }
@@ -135,23 +135,46 @@ class FiniteEncoder {
   int32_t max_ = static_cast<int32_t>(BitsOf(MaxValue(kFormat)));
 };
 
+// Only a span with one scale is bf16.
 template <Format kFormat, typename Element, typename Scales>
-SpanTally CastAs(const Element* __restrict values, int64_t count, Scales scale, float max_scale,
-                 uint8_t* __restrict to) {
+void CastFinite(const Element* __restrict values, int64_t count, Scales scale,
+                uint8_t* __restrict to) {
   const FiniteEncoder<kFormat> encode;
-  // Only a span with one scale is bf16.
   const int64_t pairs = std::is_same_v<Element, uint16_t> ? count / 2 : 0;
   for (int64_t i = 0; i < pairs; ++i) {
     uint32_t pair;
     std::memcpy(&pair, values + 2 * i, sizeof pair);
-    const uint16_t bytes = encode.Pair(pair, max_scale);
+    const uint16_t bytes = encode.Pair(pair, scale(0));
     std::memcpy(to + 2 * i, &bytes, sizeof bytes);
   }
   for (int64_t i = 2 * pairs; i < count; ++i) to[i] = encode(ValueOf(values[i]), scale(i));
-  SpanTally tally = MeasureAll(values, count);
-  for (int64_t i = 0; tally.nonfinite > 0 && i < count; ++i) {
+}
+
+// Memory would otherwise idle while values that have been measured are cast from the cache.
+template <int kCount, typename Element>
+void Prefetch(const Element* values) {
+  for (size_t i = 0; i < kCount; i += 64 / sizeof(Element)) __builtin_prefetch(values + i, 0, 2);
+}
+
+template <typename Element>
+void MarkNonfinite(const Element* values, int64_t count, uint8_t* to) {
+  for (int64_t i = 0; i < count; ++i) {
     if (!IsFinite(ValueOf(values[i]))) to[i] = kNanByte;
   }
+}
+
+template <Format kFormat, typename Element, typename Scales>
+SpanTally CastAs(const Element* values, int64_t count, Scales scale, float max_scale, uint8_t* to) {
+  constexpr int kRun = 256;
+  int64_t done = 0;
+  for (; done + kRun <= count; done += kRun) {
+    Prefetch<kRun>(values + done + kCellElements);
+    CastFinite<kFormat>(values + done, kRun, [&](int64_t i) { return scale(done + i); }, to + done);
+  }
+  CastFinite<kFormat>(
+      values + done, count - done, [&](int64_t i) { return scale(done + i); }, to + done);
+  SpanTally tally = MeasureAll(values, count);
+  if (tally.nonfinite > 0) MarkNonfinite(values, count, to);
   if (IsClipped(tally.amax, max_scale, kFormat)) {
     for (int64_t i = 0; i < count; ++i)
       tally.clipped += IsClipped(ValueOf(values[i]), scale(i), kFormat);
@@ -176,6 +199,37 @@ SpanTally CastEach(const float* values, int64_t count, const float* scales, Form
                    uint8_t* to) {
   const float max_scale = FloatOf(MaxMagnitude(scales, count));
   return CastWith(values, count, [scales](int64_t i) { return scales[i]; }, max_scale, format, to);
+}
+
+template <Format kFormat, int kRun, typename Element>
+uint32_t CastRunsAs(const Element* values, int64_t runs, ScaleRule rule, float* __restrict amaxes,
+                    float* __restrict scales, uint8_t* to) {
+  uint32_t nonfinite = 0;
+  for (int64_t i = 0; i < runs; ++i) {
+    const SpanTally found = MeasureAll(values + i * kRun, kRun);
+    amaxes[i] = found.amax;
+    nonfinite += found.nonfinite;
+  }
+  for (int64_t i = 0; i < runs; ++i) scales[i] = ScaleFromAmax(amaxes[i], rule);
+  for (int64_t i = 0; i < runs; ++i) {
+    Prefetch<kRun>(values + (runs + i) * kRun);
+    const auto scale = [own = scales[i]](int64_t) { return own; };
+    CastFinite<kFormat>(values + i * kRun, kRun, scale, to + i * kRun);
+  }
+  if (nonfinite > 0) MarkNonfinite(values, runs * kRun, to);
+  return nonfinite;
+}
+
+uint32_t CastRuns(SpanValues values, int64_t count, int64_t run, ScaleRule rule, float* amaxes,
+                  float* scales, uint8_t* to) {
+  const auto cast = [&]<Format kFormat>(const auto* elements) {
+    return run == 32 ? CastRunsAs<kFormat, 32>(elements, count / run, rule, amaxes, scales, to)
+                     : CastRunsAs<kFormat, 128>(elements, count / run, rule, amaxes, scales, to);
+  };
+  return WithElements(values, [&](const auto* elements) {
+    return rule.format == Format::kE4M3 ? cast.template operator()<Format::kE4M3>(elements)
+                                        : cast.template operator()<Format::kE5M2>(elements);
+  });
 }
 
 // Each compiles a loop, with all that it calls, for one instruction set.
@@ -205,9 +259,14 @@ struct Avx512 {
 
 template <template <auto> typename For>
 SpanLoops Build(const char* name) {
-  return {
-      name,           For<Widen>::Run,   For<Narrow>::Run, For<Measure>::Run, For<MeasureEach>::Run,
-      For<Cast>::Run, For<CastEach>::Run};
+  return {name,
+          For<Widen>::Run,
+          For<Narrow>::Run,
+          For<Measure>::Run,
+          For<MeasureEach>::Run,
+          For<Cast>::Run,
+          For<CastEach>::Run,
+          For<CastRuns>::Run};
 }
 
 }  // namespace

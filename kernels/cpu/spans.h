@@ -3,12 +3,14 @@
 
 #include <cstdint>
 
-#include "kernels/types.h"
+#include "kernels/numerics.h"
 
 namespace fp8d::cpu {
 
 // The most elements that a loop below takes; a span of floats then stays in the L1 cache.
 inline constexpr int64_t kSpan = 2048;
+// About what a thread measures and then casts, before it goes on to the next as many.
+inline constexpr int64_t kCellElements = 1 << 15;
 
 struct SpanTally {
   float amax = 0;
@@ -42,6 +44,10 @@ struct SpanLoops {
   SpanTally (*cast)(SpanValues values, int64_t count, float scale, Format format, uint8_t* to);
   SpanTally (*cast_each)(const float* values, int64_t count, const float* scales, Format format,
                          uint8_t* to);
+  // Casts each `run` values, 32 or 128, under the scale of their own amax. `count` is a multiple of
+  // that. It writes each run's amax and scale, and returns how many values are nonfinite.
+  uint32_t (*cast_runs)(SpanValues values, int64_t count, int64_t run, ScaleRule rule,
+                        float* amaxes, float* scales, uint8_t* to);
 };
 
 const SpanLoops& PortableLoops();
