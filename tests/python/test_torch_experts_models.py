@@ -7,8 +7,10 @@ import json
 import pytest
 import torch
 import transformers
+from safetensors.torch import load_file
 from torch import nn
 
+import fp8d.torch
 from experts_testing import (
     COUNT,
     NEAR,
@@ -128,6 +130,27 @@ def test_a_resumed_run_has_the_same_bits(device):
     assert_same(resumed[0].state_dict(), unbroken[0].state_dict())
     assert histories(resumed[2]) == histories(unbroken[2])
     assert len(histories(resumed[2])["model.layers.0.mlp.experts.gate_up_proj.3/input"]) == 4
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_trainer_resumes_the_experts(family, tmp_path):
+    def fit(checkpoint=None):
+        model = convert(moe("cpu", family))
+        steps = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2}
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[], **steps)
+        data = [{"input_ids": ids, "labels": ids} for i in range(4) for ids in tokens("cpu", i)]
+        callbacks = [fp8d.torch.TrainerCallback()]
+        transformers.Trainer(model, arguments, train_dataset=data, callbacks=callbacks).train(
+            checkpoint
+        )
+        return model
+
+    unbroken = fit()
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4")
+    assert_same(loaded.state_dict(), unbroken.state_dict())
+    assert_same(fit(str(tmp_path / "checkpoint-2")).state_dict(), unbroken.state_dict())
+    unbroken.save_pretrained(tmp_path / "final")
+    assert any(".experts.0." in name for name in load_file(tmp_path / "final/model.safetensors"))
 
 
 def test_save_pretrained(device, tmp_path):
