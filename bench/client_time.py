@@ -137,6 +137,14 @@ def precompute(device: str) -> Iterator[Table]:
             clock.time("precompute_scales", partial(fp8d.torch.precompute_scales, session))
             clock.time("compute_scales", partial(session.compute_scales, shards))
             clock.time("quantize", partial(session.quantize, shards))
+        shared = {name: shared_copy(session, shard) for name, shard in shards.items()}
+        cast: Callable[[], Any] = partial(session.quantize, shared, delayed=True)
+        for _ in range(15):
+            clock.time("quantize, in shared memory", lambda: len(cast()))
+            clock.time(
+                "the same, and reading each data and scale_inv",
+                lambda: len([(q.data, q.scale_inv) for q in cast().values()]),
+            )
     table = Table(f"Python client: its own time for {len(SHARD_SHAPES)} FSDP2 shards, on one rank")
     for name, seconds in clock.medians().items():
         table.add({"Call": name, "Client ms": seconds * 1e3})

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import sys
+from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import numpy as np
@@ -53,6 +54,8 @@ class Quantized:
 
     Payloads are uint8 in NumPy and float8 in PyTorch. `scale`, `scale_inv` and `amax` are FP32:
     0-d for granularity "tensor", and otherwise [groups down, groups across].
+
+    A PyTorch tensor takes microseconds to make, so each is made when its field is first read.
     """
 
     format: str
@@ -78,6 +81,9 @@ class Quantized:
     """The guard cast it again, so `scale` is the dynamic one."""
     statistics: Statistics | None = None
 
+    def __getstate__(self) -> dict[str, object]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
     def dequantize(self, dtype: object = "fp32") -> Array:
         """payload * scale_inv, rounded once to `dtype`: the server's result, computed locally."""
         result_type = float_type(dtype)
@@ -88,6 +94,42 @@ class Quantized:
             with np.errstate(over="ignore", under="ignore", invalid="ignore"):
                 values *= spread(scale_inv, self.shape, self.granularity)
         return framework.narrow(values.reshape(self.shape), result_type)
+
+
+class _OnFirstUse:
+    """Makes the view for a field that a cast has left out of a `Quantized`'s dict.
+
+    The dict has instead the shared memory of a payload, as "_data" or "_transposed", and in
+    "_scalars" the vectors of its batch's scale, scale_inv and amax, and its index in them.
+    """
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, quantized: Quantized | None, _: object = None) -> Array:
+        if quantized is None:
+            return None
+        name, known, torch = self._name, vars(quantized), sys.modules.get("torch")
+        if name in _SCALARS:
+            vectors, index = known["_scalars"]
+            view = vectors[_SCALARS.index(name)][index, ...]
+        elif f"_{name}" not in known:
+            return None
+        elif torch and torch.is_inference_mode_enabled():
+            # Or the tensor would be of no use to autograd, and read-only outside that mode.
+            with torch.inference_mode(False):
+                return self.__get__(quantized)
+        else:
+            framework, dtype = known["_framework"], PAYLOADS[quantized.format]
+            shape = quantized.shape if name == "data" else fold(quantized.shape)[::-1]
+            view = framework.export(framework.view(known[f"_{name}"], dtype, shape, 0))
+        # Of two threads' views, both return the first.
+        return known.setdefault(name, view)
+
+
+_SCALARS = "scale", "scale_inv", "amax"
+for _name in "data", "transposed", *_SCALARS:
+    setattr(Quantized, _name, _OnFirstUse(_name))
 
 
 def load_payload(quantized: Quantized, label: str) -> tuple[Tensor, Framework]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -17,20 +17,16 @@ from fp8d._results import Quantized, Statistics, TensorScale, load_payload
 from fp8d._tensors.enums import FORMATS, GRANULARITIES, LAYOUTS
 from fp8d._tensors.formats import mx_scales, table_shape
 from fp8d._tensors.frameworks import Array, Framework, load
-from fp8d._tensors.types import (
-    E8M0,
-    FP32,
-    DType,
-    HostTensor,
-    Shape,
-    Spec,
-    Tensor,
-    fold,
-)
+from fp8d._tensors.types import E8M0, FP32, DType, HostTensor, Shape, Spec, Tensor, fold
 from fp8d._transport.tensor_codec import ITEM_OVERHEAD, TensorCodec, inline_bytes, item_bytes
 from fp8d.v1 import quantize_pb2
 
 _MIN_SCALE, _MAX_SCALE = 2.0**-126, 2.0**126
+_PAYLOAD_FIELDS = {
+    "row_major": ["data"],
+    "transposed": ["transposed"],
+    "both": ["data", "transposed"],
+}
 
 
 class CastOptions:
@@ -58,56 +54,94 @@ class CastOptions:
         delayed = self.delayed_template.delayed
         delayed.read_only, delayed.guard = not record, bool(guard)
         self.format, self.granularity = format, granularity
-        self.row_major, self.transposed = layout != "transposed", layout != "row_major"
+        self.payloads = _PAYLOAD_FIELDS[layout]
         self.record, self.statistics = record, statistics
 
 
-# A result's fields, and for granularity "tensor" its scale, scale_inv and amax.
-CastResult = tuple[dict[str, Any], tuple[float, ...]]
+# A `Quantized`'s dict, and its scale, scale_inv and amax if it has one of each.
+CastResult = tuple[dict[str, Any], float, float, float]
+
+
+@dataclass(slots=True)
+class CastReader:
+    """What it takes to read a cast's result. It may outlive the call, so it holds no input."""
+
+    framework: Framework
+    options: CastOptions
+    # Of the values that are cast.
+    shape: Shape
+    has_residual: bool = False
+    # The payloads' fields, each with its index in the codec's ranges.
+    payloads: Sequence[tuple[str, int | None]] = ()
+
+    def read(
+        self, response: quantize_pb2.QuantizeResponse, index: int, codec: TensorCodec
+    ) -> CastResult:
+        result, options, framework = response.tensors[index], self.options, self.framework
+        fields: dict[str, Any] = {
+            "format": options.format,
+            "granularity": options.granularity,
+            "shape": self.shape,
+            "nonfinite": result.nonfinite,
+            "clipped": result.clipped,
+            "recast": result.recast,
+            "_framework": framework,
+        }
+        for name, place in self.payloads:
+            if place is not None and (shared := codec.ranges[place]):
+                fields["_" + name] = shared
+            else:
+                fields[name] = framework.export(codec.take(getattr(result, name)))
+        if self.has_residual:
+            fields["residual_sum"] = framework.export(codec.take(result.residual_sum))
+        if options.statistics:
+            lost = result.statistics
+            fields["statistics"] = Statistics(lost.flushed_share, lost.clipped_share, lost.sqnr_db)
+        if options.granularity == "tensor":
+            whole = result.tensor_scale
+            return fields, whole.scale, whole.scale_inv, whole.amax
+        tables = {f.name: codec.take(table) for f, table in result.group_scales.ListFields()}
+        if "e8m0" in tables:
+            tables["scale"], tables["scale_inv"] = mx_scales(tables["e8m0"])
+        return fields | {name: framework.export(table) for name, table in tables.items()}, 0, 0, 0
 
 
 @dataclass(slots=True)
 class Cast:
     name: str
     source: Tensor
-    framework: Framework
-    options: CastOptions
     producer: Producer | None
-    # Of the values that are cast.
-    shape: Shape
+    reader: CastReader
     slot: str | None = None
     # [groups down, groups across].
     scale: HostTensor | None = None
 
     @property
-    def groups(self) -> tuple[int, int]:
-        return table_shape(self.shape, self.options.granularity)
+    def read(self) -> Callable[[quantize_pb2.QuantizeResponse, int, TensorCodec], CastResult]:
+        return self.reader.read
 
     @property
     def _table_sizes(self) -> tuple[int, ...]:
         """A group's amax, and then its scale and scale_inv or its E8M0 byte."""
-        count = math.prod(self.groups)
-        return (4 * count, count) if self.options.granularity == "mx" else (4 * count,) * 3
-
-    @property
-    def _has_residual(self) -> bool:
-        return self.producer is not None and "residual" in self.producer.per_element
+        granularity = self.reader.options.granularity
+        count = math.prod(table_shape(self.reader.shape, granularity))
+        return (4 * count, count) if granularity == "mx" else (4 * count,) * 3
 
     def sizes(self) -> tuple[int, int]:
-        options = self.options
+        reader = self.reader
         up = self.source.nbytes + (self.scale.nbytes if self.scale else 0)
-        down = math.prod(self.shape) * (options.row_major + options.transposed)
-        down += sum(self._table_sizes)
+        down = math.prod(reader.shape) * len(reader.options.payloads) + sum(self._table_sizes)
         if self.producer:
             up += sum(tensor.nbytes for tensor in self.producer.operands.values())
-        if self._has_residual:
+        if reader.has_residual:
             down += self.source.nbytes
         names = len(self.name.encode()) + len((self.slot or "").encode())
         fixed = ITEM_OVERHEAD + names + 6 * inline_bytes(FP32, (0, *self.source.shape))
         return fixed + up, fixed + down
 
     def write(self, request: quantize_pb2.QuantizeRequest, codec: TensorCodec) -> None:
-        item, options = request.items.add(), self.options
+        item, reader = request.items.add(), self.reader
+        options, framework = reader.options, reader.framework
         if self.slot is None:
             item.CopyFrom(options.template)
         else:
@@ -119,70 +153,35 @@ class Cast:
             codec.put_inline(self.scale.row_major(), item.scale)
         if self.producer:
             self.producer.write(item, codec)
-            if self._has_residual:
-                codec.reserve(item.norm.residual_sum_to, self.framework, self.source.nbytes)
-        elements = math.prod(self.shape)
-        if options.row_major:
-            codec.reserve(item.data_to, self.framework, elements)
-        if options.transposed:
-            codec.reserve(item.transposed_to, self.framework, elements)
+        if reader.has_residual:
+            codec.reserve(item.norm.residual_sum_to, framework, self.source.nbytes)
+        reader.payloads = [
+            (name, codec.reserve(getattr(item, name + "_to"), framework, math.prod(reader.shape)))
+            for name in options.payloads
+        ]
         if options.granularity != "tensor":
-            codec.reserve(item.scales_to, self.framework, *self._table_sizes)
-
-    def read(
-        self, response: quantize_pb2.QuantizeResponse, index: int, codec: TensorCodec
-    ) -> CastResult:
-        result, options, export = response.tensors[index], self.options, self.framework.export
-        fields: dict[str, Any] = {
-            "format": options.format,
-            "granularity": options.granularity,
-            "shape": self.shape,
-            "nonfinite": result.nonfinite,
-            "clipped": result.clipped,
-            "recast": result.recast,
-            "data": export(codec.take(result.data)) if options.row_major else None,
-            "transposed": export(codec.take(result.transposed)) if options.transposed else None,
-            "e8m0": None,
-            "residual_sum": None,
-            "statistics": None,
-        }
-        if self._has_residual:
-            fields["residual_sum"] = export(codec.take(result.residual_sum))
-        if options.statistics:
-            lost = result.statistics
-            fields["statistics"] = Statistics(lost.flushed_share, lost.clipped_share, lost.sqnr_db)
-        if options.granularity == "tensor":
-            whole = result.tensor_scale
-            return fields, (whole.scale, whole.scale_inv, whole.amax)
-        tables = {f.name: codec.take(table) for f, table in result.group_scales.ListFields()}
-        if "e8m0" in tables:
-            tables["scale"], tables["scale_inv"] = mx_scales(tables["e8m0"])
-        return fields | {name: export(table) for name, table in tables.items()}, ()
+            codec.reserve(item.scales_to, framework, *self._table_sizes)
 
 
-def assemble(casts: Sequence[Cast], results: Sequence[CastResult]) -> list[Quantized]:
-    """Makes a batch's 0-d tensors together, since each would cost a copy to its device."""
-    values: dict[Framework, list[float]] = {}
-    for cast, (_, numbers) in zip(casts, results, strict=True):
-        if numbers:
-            values.setdefault(cast.framework, []).extend(numbers)
-    scalars = {}
-    for framework, group in values.items():
-        made = framework.scalars(group)
-        scalars[framework] = zip(made[::3], made[1::3], made[2::3], strict=True)
-    quantized = []
-    for cast, (fields, numbers) in zip(casts, results, strict=True):
-        if numbers:
-            fields["scale"], fields["scale_inv"], fields["amax"] = next(scalars[cast.framework])
-        # As unpickling does it. A frozen class's constructor is slow enough to show in a batch.
-        quantized.append(result := object.__new__(Quantized))
-        vars(result).update(fields)
+def assemble(results: Sequence[CastResult]) -> list[Quantized]:
+    """A batch's 0-d tensors share their memory, since each would cost a copy to its device."""
+    vectors: dict[Framework, Sequence[Array]] = {}
+    quantized, new, set_field = [], object.__new__, object.__setattr__
+    for index, (fields, _, _, _) in enumerate(results):
+        if "amax" not in fields:
+            if (framework := fields["_framework"]) not in vectors:
+                vectors[framework] = framework.scalars(list(zip(*results, strict=True))[1:])
+            fields["_scalars"] = vectors[framework], index
+        # A frozen class's constructor is slow enough to show in a batch.
+        quantized.append(result := new(Quantized))
+        set_field(result, "__dict__", fields)
     return quantized
 
 
 def load_scale(value: object, cast: Cast) -> HostTensor:
     """A scale that the caller gives, checked and shaped as `cast`'s table."""
-    label, granularity = label_of(cast.name), cast.options.granularity
+    label, shape = label_of(cast.name), cast.reader.shape
+    granularity = cast.reader.options.granularity
     if cast.slot is not None:
         raise InvalidArgumentError(f"{label}: scale and delayed cannot be combined")
     if granularity == "mx":
@@ -191,12 +190,12 @@ def load_scale(value: object, cast: Cast) -> HostTensor:
         table = np.array(value)
     else:
         table = load(value, f"{label}: scale").host().widen()
-    groups = cast.groups
+    groups = table_shape(shape, granularity)
     is_vector = table.ndim <= 1 and 1 in groups and table.size == math.prod(groups)
     if not is_vector and fold(table.shape) != groups:
         raise InvalidArgumentError(
             f"{label}: scale has shape {list(table.shape)}, "
-            f"but granularity {granularity} of {list(cast.shape)} needs {list(groups)}"
+            f"but granularity {granularity} of {list(shape)} needs {list(groups)}"
         )
     if not np.all((table >= _MIN_SCALE) & (table <= _MAX_SCALE)):
         raise InvalidArgumentError(f"{label}: every scale must be between 2^-126 and 2^126")
@@ -247,9 +246,8 @@ class ScaleQuery:
     def write(self, request: quantize_pb2.ComputeScalesRequest, codec: TensorCodec) -> None:
         codec.put(self.tensor, request.tensors.add())
 
-    def read(
-        self, response: quantize_pb2.ComputeScalesResponse, i: int, _: TensorCodec
-    ) -> TensorScale:
+    @staticmethod
+    def read(response: quantize_pb2.ComputeScalesResponse, i: int, _: TensorCodec) -> TensorScale:
         return TensorScale(
             response.amax[i], response.scale[i], response.scale_inv[i], response.nonfinite[i]
         )

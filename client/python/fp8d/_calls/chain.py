@@ -206,7 +206,7 @@ class Chain(abc.ABC):
             ledger.drops.extend(drops)
             raise
         if response.recorded:
-            self._failover.record(step, response.recorded[:])
+            self._failover.record(step, [(o.slot, o.format, o.amax) for o in response.recorded])
         self._last_counts = counts = response.nonfinite, response.clipped, response.recasts
         for name in self._layer_names:
             self._failover.recovery_state.counts[name] = counts

@@ -3,20 +3,27 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, overload
 
 from fp8d._calls.batch import Batch, label_of
 from fp8d._calls.call_queue import CallQueue
-from fp8d._calls.casts import Cast, CastOptions, Dequantization, ScaleQuery, assemble, load_scale
+from fp8d._calls.casts import (
+    Cast,
+    CastOptions,
+    CastReader,
+    Dequantization,
+    ScaleQuery,
+    assemble,
+    load_scale,
+)
 from fp8d._calls.producers import load_producer
 from fp8d._errors import InvalidArgumentError, over_limit
 from fp8d._producers import LayerNorm, RMSNorm, SwiGLU
 from fp8d._recovery.failover import Failover, recovering
 from fp8d._recovery.session_failover import SessionFailover
-from fp8d._recovery.step_ledger import Observation
 from fp8d._results import Quantized, TensorScale
 from fp8d._routes import TransportChoice
 from fp8d._tensors.enums import FORMATS
@@ -28,6 +35,7 @@ from fp8d._tensors.frameworks import (
     framework_of,
     framework_on,
     load,
+    whereabouts,
 )
 from fp8d._tensors.types import FLOATS, Tensor, float_type
 from fp8d.v1 import quantize_pb2
@@ -180,28 +188,30 @@ class Endpoint:
     ) -> Any:
         if delayed is True and batch.keys is None:
             raise InvalidArgumentError("delayed=True names slots by keys, so it needs a dict")
-        slots = batch.keys if delayed is True else None if delayed is False else delayed
-        casts = [
-            self._plan_cast(options, *arguments)
-            for arguments in zip(
-                batch.names,
-                batch.values,
-                batch.align(slots, "delayed"),
-                batch.align(scale, "scale"),
-                batch.align(norm, "norm"),
-                batch.align(swiglu, "swiglu"),
-                strict=True,
-            )
-        ]
-        failover = self._failover
+        named = batch.keys if delayed is True else None if delayed is False else delayed
+        slots, failover, key = batch.align(named, "delayed"), self._failover, None
         step = failover.ledger.step if isinstance(failover, SessionFailover) else 0
-        results = failover.binding.send(partial(quantize_pb2.QuantizeRequest, step=step), casts)
-        if isinstance(failover, SessionFailover) and options.record and slots is not None:
-            pairs, number = zip(casts, results, strict=True), options.template.format
-            failover.record(
-                step, [Observation(c.slot, number, n[-1]) for c, (_, n) in pairs if c.slot]
-            )
-        return batch.rebuild(assemble(casts, results))
+        if scale is norm is swiglu is None and set(map(type, slots)) <= {str, type(None)}:
+            key = self._key(batch, options.delayed_template.SerializeToString(), *slots)
+        if (results := failover.binding.repeat(key, step=step)) is None:
+            casts = [
+                self._plan_cast(options, *arguments)
+                for arguments in zip(
+                    batch.names,
+                    batch.values,
+                    slots,
+                    batch.align(scale, "scale"),
+                    batch.align(norm, "norm"),
+                    batch.align(swiglu, "swiglu"),
+                    strict=True,
+                )
+            ]
+            new_request = partial(quantize_pb2.QuantizeRequest, step=step)
+            results = failover.binding.send(new_request, casts, key)
+        if isinstance(failover, SessionFailover) and options.record and named is not None:
+            pairs, number = zip(slots, results, strict=True), options.template.format
+            failover.record(step, [(slot, number, result[-1]) for slot, result in pairs if slot])
+        return batch.rebuild(assemble(results))
 
     @overload
     def dequantize(self, tensors: Quantized, dtype: object = ...) -> Array: ...
@@ -238,15 +248,21 @@ class Endpoint:
     @recovering
     def compute_scales(self, tensors: object, *, format: str = "e4m3", pow2: bool = False) -> Any:
         """Finds each tensor's amax and dynamic scale, and casts nothing."""
-        batch = Batch(tensors)
-        items = [
-            ScaleQuery(self._load(value, label_of(name)))
-            for name, value in zip(batch.names, batch.values, strict=True)
-        ]
-        new_request = partial(
-            quantize_pb2.ComputeScalesRequest, format=FORMATS.number(format), pow2=bool(pow2)
-        )
-        return batch.rebuild(self._failover.binding.send(new_request, items))
+        batch, binding, number = Batch(tensors), self._failover.binding, FORMATS.number(format)
+        key = self._key(batch, number, bool(pow2))
+        if (results := binding.repeat(key)) is None:
+            items = [
+                ScaleQuery(self._load(value, label_of(name)))
+                for name, value in zip(batch.names, batch.values, strict=True)
+            ]
+            new_request = partial(quantize_pb2.ComputeScalesRequest, format=number, pow2=bool(pow2))
+            results = binding.send(new_request, items, key)
+        return batch.rebuild(results)
+
+    def _key(self, batch: Batch, *options: Hashable) -> Hashable:
+        """The same for two batches only if they make the same request; None if it is of no use."""
+        found = self._failover.binding.shares_memory and whereabouts(batch.values)
+        return (options, tuple(batch.names), found) if found else None
 
     # The server checks all of the following too, but only a call at a time: a batch that takes
     # several calls would by then have recorded its first amaxes.
@@ -264,10 +280,11 @@ class Endpoint:
         label = label_of(self._checked_name(name))
         framework = framework_of(value, label)
         source = self._load(value, label, framework)
-        cast = Cast(name, source, framework, options, None, source.shape)
+        cast = Cast(name, source, None, reader := CastReader(framework, options, source.shape))
         if norm is not None or swiglu is not None:
             cast.producer = load_producer(norm, swiglu, source.spec, label)
-            cast.shape = cast.producer.result_shape(source.shape)
+            reader.shape = cast.producer.result_shape(source.shape)
+            reader.has_residual = "residual" in cast.producer.per_element
         if slot is not None:
             if not isinstance(self._failover, SessionFailover):
                 raise InvalidArgumentError("delayed scaling needs a session; see client.session()")

@@ -43,10 +43,10 @@ class ServerSlots:
     def record(self, step: int, observations: Iterable[Seen]) -> None:
         """Merges by maximum. As on the server, only a finite amax above 0 counts."""
         with self._lock:
-            for seen in observations:
-                if 0 < seen.amax <= _FP32_MAX and (amax := float(np.float32(seen.amax))):
-                    format = FORMATS.name(seen.format) if seen.format else self._format(seen.slot)
-                    self._merge(step, (seen.slot, format, amax))
+            for slot, number, given in observations:
+                if 0 < given <= _FP32_MAX and (amax := float(np.float32(given))):
+                    format = FORMATS.name(number) if number else self._format(slot)
+                    self._merge(step, (slot, format, amax))
             if len(self._steps) > _MAX_UNFOLDED_STEPS:
                 self._commit(self._histories, self._steps.pop(first := min(self._steps)), first)
 

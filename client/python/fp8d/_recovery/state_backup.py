@@ -38,9 +38,9 @@ class StateBackup:
         if exported.step == self._first.step:
             for slot in self._first.slots:
                 own[slot.name] = max(slot.open_amax, own.get(slot.name, 0.0))
-        for seen in added:
+        for name, _, given in added:
             # An earlier try of this commit may have observed them.
-            own[seen.slot] = max(seen.amax, own.get(seen.slot, 0.0))
+            own[name] = max(given, own.get(name, 0.0))
         if exported.step == ledger.step:
             self.shared |= not self._reaches(ledger.step) or any(
                 slot.open_amax > (amax := own.get(slot.name, 0.0))

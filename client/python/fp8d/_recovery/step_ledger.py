@@ -5,8 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple
 
 from fp8d._transport.tensor_codec import TensorCodec, item_bytes
 from fp8d.v1 import session_pb2, tensor_pb2
@@ -14,15 +13,11 @@ from fp8d.v1 import session_pb2, tensor_pb2
 # So that their names always fit in a message, beside the call that takes them along.
 _DROPS_PER_CALL = 64
 
-
-class Seen(Protocol):
-    slot: str
-    format: tensor_pb2.Format
-    amax: float
+# Slot, format and amax.
+Seen = tuple[str, tensor_pb2.Format, float]
 
 
-@dataclass(slots=True)
-class Observation:
+class Observation(NamedTuple):
     slot: str
     format: tensor_pb2.Format
     amax: float
@@ -58,10 +53,10 @@ class StepLedger:
         with self._lock:
             if step != self.step:
                 return
-            for seen in observations:
-                if (amax := seen.amax) > self._amaxes.get(slot := seen.slot, 0.0):
+            for slot, format, amax in observations:
+                if amax > self._amaxes.get(slot, 0.0):
                     self._amaxes[slot] = amax
-                    if format := seen.format:
+                    if format:
                         self._formats[slot] = format
 
     def amaxes(self) -> dict[str, float]:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -66,8 +67,8 @@ class Framework(Protocol):
     def empty(self, dtype: DType, shape: Shape) -> Array:
         """An ordinary tensor whose elements are not set."""
 
-    def scalars(self, values: list[float]) -> Sequence[Array]:
-        """A 0-d FP32 tensor for each value."""
+    def scalars(self, rows: Sequence[Sequence[float]]) -> Sequence[Array]:
+        """An FP32 vector for each row, whose entries become 0-d results."""
 
     def native_type(self, dtype: DType) -> Any:
         """The element type of results of `dtype`; raises if there is none."""
@@ -98,8 +99,8 @@ class _NumPy:
     def empty(self, dtype: DType, shape: Shape) -> Array:
         return np.empty(shape, self.native_type(dtype))
 
-    def scalars(self, values: list[float]) -> Sequence[Array]:
-        return [np.array(value, np.float32) for value in values]
+    def scalars(self, rows: Sequence[Sequence[float]]) -> Sequence[Array]:
+        return list(np.array(rows, np.float32))
 
     def native_type(self, dtype: DType) -> Any:
         if dtype is not BF16:
@@ -144,11 +145,11 @@ class _PyTorch:
     def empty(self, dtype: DType, shape: Shape) -> Array:
         return self._torch.empty(shape, dtype=torch_type(dtype), device=self._device)
 
-    def scalars(self, values: list[float]) -> Sequence[Array]:
+    def scalars(self, rows: Sequence[Sequence[float]]) -> Sequence[Array]:
         # One copy to the device serves a whole batch. Each is aligned to 16 bytes, for cuBLASLt.
-        together = np.zeros((len(values), 4), np.float32)
-        together[:, 0] = values
-        return self._torch.from_numpy(together).to(self._device)[:, 0].unbind()
+        together = np.zeros((len(rows), len(rows[0]), 4), np.float32)
+        together[..., 0] = rows
+        return self._torch.from_numpy(together).to(self._device).select(2, 0).unbind()
 
     def native_type(self, dtype: DType) -> Any:
         return torch_type(dtype)
@@ -169,6 +170,7 @@ class _PyTorch:
 
 NUMPY = _NumPy()
 _NUMPY_TYPES = (np.ndarray, np.generic)
+_NUMPY_WHEREABOUTS = attrgetter("ctypes.data", "shape", "strides", "dtype", "dtype.type")
 _pytorch_on = functools.cache(_PyTorch)
 
 
@@ -202,6 +204,26 @@ def framework_of(value: object, label: str) -> Framework:
     if value.layout is not torch.strided or value.is_meta or value.is_nested:
         raise InvalidArgumentError(f"{label}: sparse, nested and meta tensors are not supported")
     return _pytorch_on(value.device)
+
+
+def whereabouts(values: Sequence[Any]) -> Hashable:
+    """All that a request says of tensors that it names where they lie. It holds none of them.
+
+    None unless all are plain tensors of one library, since a subclass may answer as it likes.
+    """
+    kinds, torch = set(map(type, values)), sys.modules.get("torch")
+    if kinds == {np.ndarray}:
+        return tuple(map(_NUMPY_WHEREABOUTS, values))
+    if torch is None or not kinds <= {torch.Tensor, torch.nn.Parameter}:
+        return None
+    kind = torch.Tensor
+    getters = [kind.data_ptr, kind.get_device, kind.is_neg, *map(attrgetter, ("shape", "dtype"))]
+    try:
+        if not all(map(kind.is_contiguous, values)):
+            getters.append(kind.stride)
+        return tuple(tuple(map(get, values)) for get in getters)
+    except RuntimeError:  # A sparse or nested tensor, which `framework_of` refuses.
+        return None
 
 
 def export_all(framework: Framework, tensors: Sequence[Tensor | None]) -> list[Array]:

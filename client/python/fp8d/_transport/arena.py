@@ -15,7 +15,6 @@ import numpy as np
 from fp8d._errors import ResourceExhaustedError, TransportError
 from fp8d._tensors.types import DType, HostTensor, Shape, TorchTensor, torch_type
 from fp8d._transport.mapping import Mapper, Mapping
-from fp8d._transport.tensor_codec import aligned
 
 # A new buffer doubles the arena, within these bounds, unless one tensor needs more.
 _SMALLEST_BYTES = 4 << 20
@@ -36,7 +35,7 @@ class Buffer:
         self.used_lately = True
         # Set when the server may still be working on it for a call that was given up.
         self.retired = False
-        # (offset, size) of the extents that have died since `collect`. It needs no lock.
+        # (start, end) of the extents that have died since `collect`. It needs no lock.
         self.freed: deque[tuple[int, int]] = deque()
         # (start, end), in order, and never adjacent.
         self._holes = [(0, self.size)]
@@ -45,28 +44,29 @@ class Buffer:
     def storage(self) -> Any:
         return self.mapping.tensor.untyped_storage()
 
-    def claim(self, size: int) -> int | None:
-        for index, (start, end) in enumerate(self._holes):
-            if end - start >= size:
-                self._holes[index : index + 1] = [(start + size, end)] if end - start > size else []
-                self.free_bytes -= size
+    def claim(self, sizes: deque[int]) -> list[Extent]:
+        """In the first hole that has room for the first size, and as `Arena.allocate` says."""
+        extents = []
+        for index, (first, end) in enumerate(self._holes):
+            start = first
+            while sizes and start + sizes[0] <= end:
+                extents.append(Extent(self, start, size := sizes.popleft()))
+                start += size
+            if extents:
+                self._holes[index : index + 1] = [(start, end)] if start < end else []
+                self.free_bytes -= start - first
                 self.used_lately = True
-                return start
-        return None
+                break
+        return extents
 
     def collect(self) -> None:
-        while self.freed:
-            self._give_back(*self.freed.popleft())
-
-    def _give_back(self, start: int, size: int) -> None:
-        holes, end = self._holes, start + size
-        first = last = bisect.bisect(holes, (start, end))
-        if last < len(holes) and holes[last][0] == end:
-            end, last = holes[last][1], last + 1
-        if first and holes[first - 1][1] == start:
-            start, first = holes[first - 1][0], first - 1
-        holes[first:last] = [(start, end)]
-        self.free_bytes += size
+        if not self.freed:
+            return
+        freed = [self.freed.popleft() for _ in range(len(self.freed))]
+        holes: list[tuple[int, int]] = []
+        for start, end in sorted(self._holes + freed):
+            holes.append((holes.pop()[0] if holes and holes[-1][1] == start else start, end))
+        self._holes, self.free_bytes = holes, sum(end - start for start, end in holes)
         self.used_lately = True
 
 
@@ -80,7 +80,7 @@ class Extent:
 
     def __del__(self) -> None:
         # The garbage collector may run this inside the arena's lock, so it takes none.
-        self.buffer.freed.append((self.offset, self.size))
+        self.buffer.freed.append((self.offset, self.offset + self.size))
 
     @property
     def __array_interface__(self) -> dict[str, object]:
@@ -125,26 +125,27 @@ class Arena:
             return buffers[position]
         return None
 
-    def allocate(self, size: int) -> Extent:
-        """Raises as `Mapper.create` does."""
-        size = aligned(size)
+    def allocate(self, sizes: deque[int]) -> list[Extent]:
+        """Extents for the first of these aligned sizes, and for as many more as fit behind it.
+
+        It takes those out of `sizes`. Each extent is freed by itself, so a result that is kept
+        holds no other's memory. Raises as `Mapper.create` does.
+        """
         with self._lock:
             for buffer in self._buffers:
-                if buffer.freed:
-                    buffer.collect()
-                if buffer.free_bytes >= size and not buffer.retired:
-                    offset = buffer.claim(size)
-                    if offset is not None:
-                        return Extent(buffer, offset, size)
+                buffer.collect()
+                usable = buffer.free_bytes >= sizes[0] and not buffer.retired
+                if usable and (extents := buffer.claim(sizes)):
+                    return extents
             held = sum(buffer.size for buffer in self._buffers)
-        buffer = self._create(size, held)
-        buffer.claim(size)
+        buffer = self._create(sizes[0], held)
+        extents = buffer.claim(sizes)
         with self._lock:
             self._replace([*self._buffers, buffer])
             if not self._trimming:
                 threading.Thread(target=self._trim_when_idle, name="fp8d-trim", daemon=True).start()
                 self._trimming = True
-        return Extent(buffer, 0, size)
+        return extents
 
     def trim(self, *, only_idle: bool = False) -> bool:
         """Gives back the buffers that hold nothing; returns whether there were any."""

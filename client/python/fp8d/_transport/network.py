@@ -148,13 +148,13 @@ class _Wave(BufferCodec):
             self._fullness += tensor.nbytes / _WAVE_BYTES
         self._sources.append(message.buffer)
 
-    def reserve(self, place: tensor_pb2.BufferRange, framework: Framework, *sizes: int) -> None:
+    def reserve(self, to: tensor_pb2.BufferRange, framework: Framework, *sizes: int) -> None:
         size = sum(sizes)
         if self._is_tiny(size):
             self._inline_bytes += size
             return
-        place.offset = self._result_bytes
-        self._places.append(place)
+        to.offset = self._result_bytes
+        self._places.append(to)
         self._result_bytes += aligned(size)
         self._fullness += size / _WAVE_BYTES
 

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+import threading
+from collections import OrderedDict, deque
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from fp8d._errors import DisplacedError, DrainingError, NotFoundError
@@ -15,12 +17,15 @@ from fp8d._transport.network import Network
 from fp8d._transport.retrying_channel import RetryingChannel
 from fp8d._transport.settings import Settings
 from fp8d._transport.shared_call import SharedCall
-from fp8d._transport.tensor_codec import Item, Items, NewRequest
+from fp8d._transport.tensor_codec import Item, Items, NewRequest, aligned
 from fp8d._transport.transfer_buffers import Place, Policy, TransferBuffers, UnsharedError
 from fp8d.v1 import session_pb2
 
 _Request = TypeVar("_Request")
 _Result = TypeVar("_Result")
+
+# Over all the requests that are kept for `repeat`. An item takes about 2 KB.
+_KEPT_ITEMS = 4096
 
 
 class ServerBinding:
@@ -29,16 +34,21 @@ class ServerBinding:
     def __init__(
         self, channel: RetryingChannel, settings: Settings, session: session_pb2.Session | None
     ) -> None:
-        self.server, self.connection, self.limits = (
-            channel.server,
-            channel.connection,
-            channel.limits,
-        )
+        self.server, self.connection = channel.server, channel.connection
+        self.limits = channel.limits
         self._channel, self._settings = channel, settings
         self._network = Network(channel, settings.chunk_bytes)
         self._policy = Policy(channel.server, settings.transport)
         self._session_id = session.id if session else ""
         self._buffers = TransferBuffers(channel, self._policy, session)
+        # The least lately used first. A call is taken out while a thread sends it.
+        self._kept: OrderedDict[Hashable, SharedCall] = OrderedDict()
+        self._kept_items, self._lock = 0, threading.Lock()
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether any tensor may lie in shared memory by now."""
+        return bool(self._buffers.arenas)
 
     def call(self, request: Any) -> Any:
         """Sends a request that has no tensors, in the session's name."""
@@ -56,12 +66,36 @@ class ServerBinding:
         return response
 
     def send(
-        self, new_request: Callable[[], _Request], items: Sequence[Item[_Request, Any, _Result]]
+        self,
+        new_request: Callable[[], _Request],
+        items: Sequence[Item[_Request, Any, _Result]],
+        key: Hashable = None,
     ) -> list[_Result]:
-        """Returns each item's result, however many RPCs that takes."""
+        """Returns each item's result, however many RPCs that takes.
+
+        Args:
+            key: Keeps the request for `repeat`, if it is the only one and copies no input. The key
+                must settle all that the items write, and their `read` must hold no input.
+        """
         if self._policy.path is None:
             return self._network.send(new_request, self._session_id, items)
-        return self._with_buffers(self._send_shared, new_request, items)
+        return self._with_buffers(self._send_shared, new_request, items, key)
+
+    def repeat(self, key: Hashable, **fields: int) -> list[Any] | None:
+        """Sends the request of that key again, with these fields. None means that `send` must."""
+        if key is None:
+            return None
+        with self._lock:
+            if (call := self._kept.pop(key, None)) is None:
+                return None
+            self._kept_items -= len(call.readers)
+        try:
+            results = self._with_buffers(lambda _: call.repeat(fields))
+        except UnsharedError:
+            return None
+        if results:
+            self._keep(key, call)
+        return results
 
     def choice(self, place: Place) -> TransportChoice:
         return self._with_buffers(TransferBuffers.choice, place)
@@ -70,7 +104,8 @@ class ServerBinding:
         """In shared memory if the transport has any where `framework` keeps its tensors."""
         if size := math.prod(shape) * dtype.size:
             with contextlib.suppress(UnsharedError):
-                extent = self._with_buffers(TransferBuffers.allocate, size, framework.gpu, True)
+                sizes = deque([aligned(size)])
+                [extent] = self._with_buffers(TransferBuffers.allocate, sizes, framework.gpu, True)
                 return framework.export(framework.view(extent, dtype, shape, 0))
         return framework.empty(dtype, shape)
 
@@ -79,14 +114,23 @@ class ServerBinding:
         if not self._settings.forked:
             self._buffers.close(session_ends=session_ends)
 
+    def _keep(self, key: Hashable, call: SharedCall) -> None:
+        with self._lock:
+            if call.repeats and self._kept.setdefault(key, call) is call:
+                self._kept_items += len(call.readers)
+            while self._kept_items > _KEPT_ITEMS:
+                self._kept_items -= len(self._kept.popitem(last=False)[1].readers)
+
     def _send_shared(
-        self, buffers: TransferBuffers, new_request: NewRequest, items: Items
+        self, buffers: TransferBuffers, new_request: NewRequest, items: Items, key: Hashable
     ) -> list[Any]:
         results: list[Any] = []
         try:
             while len(results) < len(items):
                 call = SharedCall(self._channel, self._network.capacity, buffers)
                 results += call.send(new_request, items, len(results))
+                if key is not None and len(call.readers) == len(items):
+                    self._keep(key, call)
             return results
         except UnsharedError:
             pass

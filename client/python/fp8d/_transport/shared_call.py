@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
+from collections import deque
+from operator import itemgetter
 from typing import Any
 
 from fp8d._errors import REFUSALS, BusyError, ResourceExhaustedError
@@ -10,22 +13,24 @@ from fp8d._tensors.types import BY_NUMBER, HostTensor, Shape, Tensor
 from fp8d._transport.arena import Buffer, Extent
 from fp8d._transport.mapping import synchronize
 from fp8d._transport.retrying_channel import RetryingChannel
-from fp8d._transport.tensor_codec import (
-    BufferCodec,
-    Capacity,
-    Items,
-    NewRequest,
-    describe,
-)
+from fp8d._transport.tensor_codec import BufferCodec, Capacity, Items, NewRequest, aligned, describe
 from fp8d._transport.transfer_buffers import TransferBuffers
 from fp8d.v1 import tensor_pb2
 
 # A batch takes another call once this much of it has been copied in.
 _HOST_COPY_BYTES, _CUDA_COPY_BYTES = 256 << 20, 1 << 30
+# Protobuf frees the strings that were replaced in a message only with the message.
+_MAX_REPEATS = 256
 
 
 class SharedCall(BufferCodec):
-    """One request. Inputs that lie in an arena go by reference, and results are views of one."""
+    """One request. Inputs that lie in an arena go by reference, and results are views of one.
+
+    Results get their places anew each time that it is sent. In between, it holds no shared memory.
+
+    Attributes:
+        repeats: How many more times it may be sent; 0 if it has a copy of any input.
+    """
 
     def __init__(
         self, channel: RetryingChannel, capacity: Capacity, buffers: TransferBuffers
@@ -37,58 +42,74 @@ class SharedCall(BufferCodec):
         self._used: set[Buffer] = set()
         # Keeps the inputs' memory from being used again before the server has read it.
         self._held: list[object] = []
+        # For each place of results: its GPU, aligned size, message, framework and results' sizes.
+        self._reserved: list[tuple[int | None, int, Any, Framework, tuple[int, ...]]] = []
+        self._extents: list[Extent] = []
         # By buffer and offset: a result's extent, the bytes before it there, and its framework.
         self._places: dict[tuple[str, int], tuple[Extent, int, Framework]] = {}
+        self.repeats = _MAX_REPEATS
 
     def send(self, new_request: NewRequest, items: Items, start: int) -> list[Any]:
         """Sends some of the items from `start` on. It raises UnsharedError before sending any."""
-        request = new_request()
+        self._request = new_request()
         try:
-            taken = self.fill(request, items, start)
-            if self._used or not self._buffers.hidden:
-                request.session_id = self._buffers.session_id
-            # Queued kernels may still write the inputs, or read what lay in the results' places.
-            for gpu in {buffer.gpu for buffer in self._used}:
-                if gpu is not None:
-                    synchronize(gpu)
-            return self.read(self._call(request, self.request_bytes(taken)), taken)
+            taken = self.fill(self._request, items, start)
+            self._size, self.readers = self.request_bytes(taken), [item.read for item in taken]
+            self._sources = [(buffer.gpu, buffer.address, buffer.id) for buffer in self._used]
+            return self._run()
         finally:
-            # An exception's traceback would keep them alive.
-            self._held.clear()
-            self._places.clear()
+            self._let_go()
+
+    def repeat(self, fields: dict[str, int]) -> list[Any] | None:
+        """Sends it again with these fields changed. None if an input's buffer has been replaced."""
+        try:
+            for gpu, address, buffer_id in self._sources:
+                buffer = self._buffers.arenas[gpu].find(address)
+                if buffer is None or buffer.id != buffer_id:
+                    return None
+                self._used.add(buffer)
+            for name, value in fields.items():
+                setattr(self._request, name, value)
+            self.repeats -= 1
+            return self._run()
+        finally:
+            self._let_go()
 
     def put(self, tensor: Tensor, message: tensor_pb2.Tensor) -> None:
         if self._refer(tensor, message):
             return
-        size = tensor.nbytes
+        size, self.repeats = tensor.nbytes, 0
         if size == 0 or (tensor.gpu is None and self._is_tiny(size)):
             self.put_inline(tensor, message)
         elif tensor in self._copied:
             message.CopyFrom(self._copied[tensor])
         else:
             self._copied[tensor] = message
-            extent = self._allocate(size, tensor.gpu, message.buffer)
+            [extent] = self._buffers.allocate(deque([aligned(size)]), tensor.gpu)
+            message.buffer.buffer_id, message.buffer.offset = extent.buffer.id, extent.offset
+            self._used.add(extent.buffer)
             self._held.append(extent)
             _copy(describe(tensor, message), extent)
             on_host = extent.buffer.gpu is None
             self._fullness += size / (_HOST_COPY_BYTES if on_host else _CUDA_COPY_BYTES)
 
-    def reserve(self, place: tensor_pb2.BufferRange, framework: Framework, *sizes: int) -> None:
+    def reserve(self, to: tensor_pb2.BufferRange, framework: Framework, *sizes: int) -> int | None:
         total = sum(sizes)
         if total == 0 or (framework.gpu is None and self._is_tiny(total)):
             self._inline_bytes += total
-            return
-        extent, skip = self._allocate(total, framework.gpu, place), 0
-        for size in sizes:
-            self._places[extent.buffer.id, extent.offset + skip] = extent, skip, framework
-            skip += size
+            return None
+        self._reserved.append((framework.gpu, aligned(total), to, framework, sizes))
+        return len(self._reserved) - 1
 
     def take(self, message: tensor_pb2.Tensor) -> Tensor:
         place = message.buffer
-        found = self._places.get((place.buffer_id, place.offset))
-        if found is None:
+        if not place.buffer_id:
             return super().take(message)
-        extent, skip, framework = found
+        if not self._places:
+            for extent, (*_, framework, sizes) in zip(self._extents, self._reserved, strict=True):
+                for skip in itertools.accumulate(sizes[:-1], initial=0):
+                    self._places[extent.buffer.id, extent.offset + skip] = extent, skip, framework
+        extent, skip, framework = self._places[place.buffer_id, place.offset]
         return framework.view(extent, BY_NUMBER[message.dtype], tuple(message.shape[:]), skip)
 
     def _refer(self, tensor: Tensor, message: tensor_pb2.Tensor) -> bool:
@@ -113,11 +134,34 @@ class SharedCall(BufferCodec):
         self._held.append(tensor)
         return True
 
-    def _allocate(self, size: int, gpu: int | None, place: tensor_pb2.BufferRange) -> Extent:
-        extent = self._buffers.allocate(size, gpu)
-        place.buffer_id, place.offset = extent.buffer.id, extent.offset
-        self._used.add(extent.buffer)
-        return extent
+    def _run(self) -> list[Any]:
+        self._place_results()
+        if self._used or not self._buffers.hidden:
+            self._request.session_id = self._buffers.session_id
+        # Queued kernels may still write the inputs, or read what lay in the results' places.
+        for gpu in {buffer.gpu for buffer in self._used}:
+            if gpu is not None:
+                synchronize(gpu)
+        response = self._call(self._request, self._size)
+        return [read(response, index, self) for index, read in enumerate(self.readers)]
+
+    def _place_results(self) -> None:
+        ranges: list[Extent | None] = []
+        self.ranges, extents = ranges, self._extents
+        for gpu, group in itertools.groupby(self._reserved, itemgetter(0)):
+            sizes = deque(map(itemgetter(1), group))
+            while sizes:
+                extents += (run := self._buffers.allocate(sizes, gpu))
+                self._used.add(buffer := run[0].buffer)
+                ranges += run if buffer.gpu == gpu else [None] * len(run)
+        for extent, (_, _, to, _, _) in zip(extents, self._reserved, strict=True):
+            to.buffer_id, to.offset = extent.buffer.id, extent.offset
+
+    def _let_go(self) -> None:
+        """Also after an exception, whose traceback would keep the memory alive."""
+        self.ranges = ()
+        for held in self._used, self._held, self._extents, self._places:
+            held.clear()
 
     def _call(self, request: Any, size: int) -> Any:
         try:

@@ -10,14 +10,8 @@ import numpy as np
 from google.protobuf.message import Message
 
 from fp8d._info import Limits
-from fp8d._tensors.frameworks import Framework
-from fp8d._tensors.types import (
-    BY_NUMBER,
-    DType,
-    HostTensor,
-    Shape,
-    Tensor,
-)
+from fp8d._tensors.frameworks import Framework, SharedRange
+from fp8d._tensors.types import BY_NUMBER, DType, HostTensor, Shape, Tensor
 from fp8d.v1 import tensor_pb2
 
 # Upper bounds on all that is not elements or names: in a message, in an item and in a tensor.
@@ -101,6 +95,10 @@ def describe(tensor: Tensor, message: tensor_pb2.Tensor) -> Tensor:
 class TensorCodec:
     """Puts a call's tensors inside its messages. Subclasses put them in buffers."""
 
+    # While a response is read, the shared memory of its results. None for any that must be copied
+    # to its framework's device.
+    ranges: Sequence[SharedRange | None] = ()
+
     def put(self, tensor: Tensor, message: tensor_pb2.Tensor) -> None:
         self.put_inline(tensor, message)
 
@@ -110,8 +108,11 @@ class TensorCodec:
     def note_inline(self, size: int) -> None:
         """Counts bytes of the request that are no tensor's."""
 
-    def reserve(self, place: tensor_pb2.BufferRange, framework: Framework, *sizes: int) -> None:
-        """Chooses a place for results of these sizes, end to end; if untouched, it means inline."""
+    def reserve(self, to: tensor_pb2.BufferRange, framework: Framework, *sizes: int) -> int | None:
+        """Chooses a place for results of these sizes, end to end; if untouched, it means inline.
+
+        Returns the place's index in `ranges`, if it has one.
+        """
 
     def take(self, message: tensor_pb2.Tensor) -> Tensor:
         """A result, in memory that no later call writes."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 import weakref
+from collections import deque
 
 from fp8d._errors import ResourceExhaustedError, TransportError, TransportWarning
 from fp8d._routes import TransportChoice
@@ -14,6 +15,7 @@ from fp8d._transport.mapping import Mapper, handover_path
 from fp8d._transport.retrying_channel import RetryingChannel, Server
 from fp8d._transport.scope import Cancellation
 from fp8d._transport.settings import AUTO, CUDA_IPC, NETWORK, SHARED_MEMORY
+from fp8d._transport.tensor_codec import aligned
 from fp8d.v1 import session_pb2
 
 # A GPU's index in this process, or None for host memory.
@@ -74,16 +76,16 @@ class TransferBuffers:
         """Empty until a hidden session is open."""
         return self._session.id if self._session else ""
 
-    def allocate(self, size: int, place: Place, in_place: bool = False) -> Extent:
-        """The best shared memory for a tensor at `place`, or with `in_place` only what lies there.
+    def allocate(self, sizes: deque[int], place: Place, in_place: bool = False) -> list[Extent]:
+        """As `Arena.allocate`, in the best shared memory for tensors at `place`.
 
-        Raises UnsharedError if there is none.
+        With `in_place`, only memory that lies there will do. Raises UnsharedError if there is none.
         """
         for kind in self._policy.candidates(place):
             if in_place and kind != place:
                 continue
-            if extent := self._try(size, kind):
-                return extent
+            if extents := self._try(sizes, kind):
+                return extents
             if kind not in self._warned:
                 self._warned.add(kind)
                 message = f"fp8d falls back to a slower transport: {self._cause(kind)}"
@@ -95,7 +97,7 @@ class TransferBuffers:
         causes: list[str] = []
         for kind in self._policy.candidates(place):
             if kind not in self._faults:
-                self._try(1, kind)
+                self._try(deque([aligned(1)]), kind)
             if self._faults[kind] is None:
                 reason = self._policy.reason
                 if kind is not None and self._policy.wanted == AUTO:
@@ -120,16 +122,16 @@ class TransferBuffers:
             delete = session_pb2.DeleteSessionRequest(session_id=self._session.id)
             self._channel.release(delete)
 
-    def _try(self, size: int, kind: Place) -> Extent | None:
+    def _try(self, sizes: deque[int], kind: Place) -> list[Extent]:
         try:
-            extent = (self.arenas.get(kind) or self._add_arena(kind)).allocate(size)
+            extents = (self.arenas.get(kind) or self._add_arena(kind)).allocate(sizes)
         except (TransportError, ResourceExhaustedError) as error:
             self._faults[kind] = str(error)
             if self._policy.wanted != AUTO:
                 raise TransportError(self._cause(kind)) from None
-            return None
+            return []
         self._faults[kind] = None
-        return extent
+        return extents
 
     def _add_arena(self, kind: Place) -> Arena:
         assert self._policy.path is not None
