@@ -8,7 +8,7 @@ add_library(fp8d_kernels_cpu STATIC
   cpu/backend.cc cpu/cast.cc cpu/container.cc cpu/context.cc cpu/convert.cc cpu/grouped_cast.cc
   cpu/grouped_matmul.cc cpu/matmul.cc cpu/rope.cc cpu/routing.cc cpu/source.cc cpu/spans.cc)
 # A fused multiply-add rounds once where the arithmetic says twice.
-target_compile_options(fp8d_kernels_cpu PRIVATE -O3 -fopenmp-simd -ffp-contract=off)
+target_compile_options(fp8d_kernels_cpu PRIVATE -O3 -fopenmp-simd -ffp-contract=off -Werror=switch)
 target_include_directories(fp8d_kernels_cpu SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
 target_link_libraries(fp8d_kernels_cpu
   PUBLIC absl::statusor PRIVATE fp8d_shared_memory absl::strings TBB::tbb ${OpenBLAS_LIBRARIES})
@@ -20,9 +20,9 @@ if(FP8D_CUDA)
   add_library(fp8d_kernels_cuda STATIC
     cuda/cast_training.cu cuda/cast_tiles.cu cuda/cast_rows.cu cuda/cast_flat.cu
     cuda/dense_rows.cu cuda/dense_tiles.cu cuda/convert.cu cuda/moments.cu cuda/norm_gradient.cu
-    cuda/grouped_cast.cu cuda/repack.cu cuda/rope.cu cuda/routing.cu cuda/statistics.cu
-    cuda/backend.cc cuda/launches.cc cuda/matmul.cc cuda/shared_memory.cc cuda/stream.cc
-    $<TARGET_OBJECTS:fp8d_kernels_hopper>)
+    cuda/grouped_cast.cu cuda/repack.cu cuda/rope.cu cuda/routing.cu cuda/short_columns.cu
+    cuda/statistics.cu cuda/backend.cc cuda/launches.cc cuda/matmul.cc cuda/shared_memory.cc
+    cuda/stream.cc $<TARGET_OBJECTS:fp8d_kernels_hopper>)
   target_compile_options(fp8d_kernels_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all,-compress-mode=size>)
   target_link_libraries(fp8d_kernels_cuda PRIVATE
     fp8d_shared_memory CUDA::cudart_static absl::status_macros absl::strings ${CMAKE_DL_LIBS})

@@ -42,15 +42,8 @@ FP8D_INLINE uint32_t Select(bool condition, uint32_t yes, uint32_t no) {
   return (yes & mask) | (no & ~mask);
 }
 
-FP8D_INLINE constexpr float MaxValue(Format format) {
-  return format == Format::kE4M3 ? 448.0f : 57344.0f;
-}
-
-// The largest magnitude that rounds to MaxValue() or less. The tie above it rounds down to even in
-// E4M3, and up in E5M2.
-FP8D_INLINE constexpr float MaxUnclipped(Format format) {
-  return format == Format::kE4M3 ? 464.0f : 0x1.dffffep15f;
-}
+FP8D_INLINE constexpr float MaxValue(Format format) { return InfoOf(format).max_value; }
+FP8D_INLINE constexpr float MaxUnclipped(Format format) { return InfoOf(format).max_unclipped; }
 
 // How an amax becomes a scale.
 struct ScaleRule {
@@ -65,7 +58,7 @@ FP8D_INLINE float FloorToPow2(float scale) { return FloatOf(BitsOf(scale) & kInf
 
 // The biased exponent of amax / MaxValue(), rounded up.
 FP8D_INLINE uint8_t E8m0FromAmax(float amax, Format format) {
-  const float inverse_max = format == Format::kE4M3 ? 1.0f / 448.0f : 1.0f / 57344.0f;
+  const float inverse_max = WithFormat(format, [](auto known) { return 1.0f / MaxValue(known.value); });
   return static_cast<uint8_t>((BitsOf(amax * inverse_max) + 0x7FFFFF) >> 23);
 }
 
@@ -83,8 +76,7 @@ FP8D_INLINE float ScaleFromAmax(float amax, ScaleRule rule) {
   if (rule.e8m0) return FloatOf((254U - E8m0FromAmax(amax, rule.format)) << 23);
   // The rule is fp32(F / max(amax, 1e-12)) in fp64. Above the floor, one fp32 division gives the
   // same bits, and 1e-12f is the last fp32 value below the floor.
-  const float at_floor = rule.format == Format::kE4M3 ? static_cast<float>(448.0 / 1e-12)
-                                                      : static_cast<float>(57344.0 / 1e-12);
+  const float at_floor = WithFormat(rule.format, [](auto known) { return static_cast<float>(MaxValue(known.value) / 1e-12); });
   const float quotient = MaxValue(rule.format) / (amax > 1e-12f ? amax : 1.0f);
   float scale = (amax > 1e-12f ? quotient : at_floor) * FloatOf((127U - rule.margin) << 23);
   scale = scale < kMinScale ? kMinScale : scale;
@@ -119,9 +111,13 @@ struct SmallFloat {
   }
 };
 
+FP8D_INLINE SmallFloat SmallFloatOf(Format format) {
+  return {InfoOf(format).mantissa_bits, InfoOf(format).bias};
+}
+
 // The FP8 byte of `value * scale`. On the GPU, cvt.rn.satfinite gives the same bytes.
 FP8D_INLINE uint8_t CastToFp8(float value, float scale, Format format) {
-  const SmallFloat type = format == Format::kE4M3 ? SmallFloat{3, 7} : SmallFloat{2, 15};
+  const SmallFloat type = SmallFloatOf(format);
   const uint32_t bits = BitsOf(value * scale);
   const uint32_t magnitude = bits & kMagnitudeMask;
   const uint32_t max = BitsOf(MaxValue(format));
@@ -143,10 +139,14 @@ FP8D_INLINE float Fp16ToFloat(uint16_t bits) {
 }
 
 FP8D_INLINE float Fp8ToFloat(uint8_t byte, Format format) {
-  if (format == Format::kE5M2) return Fp16ToFloat(static_cast<uint16_t>(byte << 8));
+  const SmallFloat type = SmallFloatOf(format);
   const uint32_t magnitude = byte & 0x7FU;
+  const uint32_t finite = type.Decode(magnitude);
+  const uint32_t special = InfoOf(format).has_infinity
+                               ? magnitude << (23 - type.mantissa_bits) | kInfinityBits
+                               : kMagnitudeMask;
   return FloatOf((uint32_t{byte} >> 7 << 31) |
-                 Select(magnitude == kNanByte, kMagnitudeMask, SmallFloat{3, 7}.Decode(magnitude)));
+                 Select(finite > BitsOf(MaxValue(format)), special, finite));
 }
 
 // Narrowing gives every NaN the bits that the GPU gives it: all ones but the sign.

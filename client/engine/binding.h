@@ -75,8 +75,7 @@ inline Group GroupOf(std::pair<uint32_t, uint32_t> sides) {
     return side == 0 ? Group::kAll : static_cast<uint8_t>(std::countr_zero(side));
   };
   const Group group{shift(sides.first), shift(sides.second)};
-  for (const Group known :
-       {kTensorGroup, kRowGroup, kColumnGroup, k1x128Group, k128x1Group, k128x128Group, kMxGroup}) {
+  for (const auto& [known, name] : kGroups) {
     if (group == known) return group;
   }
   throw std::invalid_argument(absl::StrCat("unknown group ", sides.first, "x", sides.second));

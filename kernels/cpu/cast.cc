@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <functional>
 #include <utility>
 
 #include "kernels/cpu/source.h"
@@ -168,16 +169,24 @@ class Caster {
         if (target_.group_scales != nullptr) scale = target_.group_scales[index];
         if (dynamic_) scale = ScaleFromAmax(amax, target_.rule);
         scales_[layout_.Index(row, col)] = scale;
-        WriteEntries(index, scale, amax);
+        WriteEntries(row, col, 1);
       }
     }
   }
 
-  void WriteEntries(int64_t index, float scale, float amax) const {
-    if (target_.scale != nullptr) target_.scale[index] = scale;
-    if (target_.scale_inv != nullptr) target_.scale_inv[index] = InverseScale(scale);
-    if (target_.e8m0 != nullptr) target_.e8m0[index] = E8m0FromScale(scale);
-    if (target_.amax != nullptr) target_.amax[index] = amax;
+  // Of `count` groups along a row. Table by table, so that the loops vectorize.
+  void WriteEntries(int64_t row, int64_t col, int64_t count) const {
+    const auto write = [&, stride = target_.layout.across_stride](auto* table, const float* from,
+                                                                 auto entry) {
+      if (table == nullptr) return;
+      table += target_.layout.Index(row, col);
+      from += layout_.Index(row, col);
+      for (int64_t i = 0, end = count; i < end; ++i) table[i * stride] = entry(from[i]);
+    };
+    write(target_.scale, scales_, std::identity());
+    write(target_.scale_inv, scales_, InverseScale);
+    write(target_.e8m0, scales_, E8m0FromScale);
+    write(target_.amax, amax_, std::identity());
   }
 
   bool HasWholeRuns() const {
@@ -196,11 +205,7 @@ class Caster {
         nonfinite += context_.loops->cast_runs(
             reader_.Peek(row, col, count, floats), count, 1 << group_.col_shift, target_.rule,
             amax_ + first, scales_ + first, target_.data.data + row * target_.data.pitch + col);
-        const int64_t index = target_.layout.Index(row, col);
-        for (int64_t i = 0; i < count >> group_.col_shift; ++i) {
-          WriteEntries(index + i * target_.layout.across_stride, scales_[first + i],
-                       amax_[first + i]);
-        }
+        WriteEntries(row, col, count >> group_.col_shift);
       }
     }
     if (!is_twin()) AtomicAdd(target_.tally->nonfinite, nonfinite);

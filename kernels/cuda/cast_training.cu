@@ -114,7 +114,7 @@ Functions TrainingTilesKernel(Variant variant) {
   if (variant.producer == kActivationBackward) variant.producer = kActivation;
   return SwitchInput(variant, [&](auto dtype, auto aligned) {
     return Switch<kNone, kSwiGlu, kSwiGluBackward, kRmsNormBackward, kActivation, kRmsNorm>(
-        variant.producer, [](auto producer) {
+        CompiledAs(variant.producer), [](auto producer) {
           return Single(CastTraining<decltype(dtype)::value, decltype(aligned)::value, producer()>);
         });
   });

@@ -39,9 +39,10 @@ struct alignas(kVec* SizeOf(kType) < 16 ? 8 : 16) Packed {
     uint32_t word = words[i / kPerWord];
     if constexpr (IsFp8(kType)) {
       const auto pair = static_cast<uint16_t>(word >> (i / 2 % 2 * 16));
-      if (kType == DType::kE4M3) {
+      if constexpr (kType == DType::kE4M3) {
         asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(word) : "h"(pair));
       } else {
+        static_assert(kType == DType::kE5M2);
         asm("cvt.rn.f16x2.e5m2x2 %0, %1;" : "=r"(word) : "h"(pair));
       }
     }

@@ -9,12 +9,8 @@ namespace fp8d::cuda {
 namespace {
 
 enum class Sink { kTensor, kRow, k1x128, kMx, kWide };
-
-__host__ __device__ constexpr Group GroupOf(Sink sink) {
-  if (sink == Sink::k1x128) return k1x128Group;
-  if (sink == Sink::kMx) return kMxGroup;
-  return sink == Sink::kRow ? kRowGroup : kTensorGroup;
-}
+// In the order of Sink.
+constexpr Group kSinkGroups[] = {kTensorGroup, kRowGroup, k1x128Group, kMxGroup, kTensorGroup};
 
 template <DType kType, Producer kProducer, Sink kSink, int kCount, bool kLoops = false>
 __global__ void __launch_bounds__(kMaxThreads)
@@ -25,7 +21,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   Target& target = task.job.target;
   source.producer = kProducer;
   source.weight.dtype = source.bias.dtype = task.job.wide_dtype = kType;
-  constexpr Group kGroup = GroupOf(kSink);
+  constexpr Group kGroup = kSinkGroups[static_cast<int>(kSink)];
   target.layout.group = kGroup;
   target.group_scales = nullptr;
   target.rule.e8m0 = kSink == Sink::kMx;
@@ -42,8 +38,29 @@ __global__ void __launch_bounds__(kMaxThreads)
     __builtin_assume(target.tally != nullptr);
   }
 
+#if X & 2
+  if (kCount == 1) {
+    uint32_t x = 0;
+#pragma unroll
+    for (int i = 0; i < sizeof(CastTask) / 4; i += 16) x |= reinterpret_cast<const uint32_t*>(&batch.lone)[i] ^ i;
+    if (x == 0) return;
+  }
+#endif
+#if X & 4
+  if (kCount == 1 && threadIdx.x < 32) {
+    if (reinterpret_cast<const uint32_t*>(&batch.lone)[min(threadIdx.x * 16, (uint32_t)sizeof(CastTask) / 4 - 1)] == 0x12345678) __nanosleep(1);
+  }
+#endif
   if (!BeginCast(task, blockIdx.x)) return;
   const uint32_t col = (threadIdx.x / kWarp * kCount * kWarp + threadIdx.x % kWarp) * kVec;
+#if X & 1
+  if (kCount == 1 && source.is_norm()) {
+    // A small tensor would wait for these alone, after its rows' sums.
+    for (const ColumnVector vector : {source.weight, source.bias}) {
+      if (vector) asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(vector.data) + col * SizeOf(kType)));
+    }
+  }
+#endif
 #pragma unroll 1
   for (uint32_t block = blockIdx.x; !kLoops || block < task.blocks; block += gridDim.x) {
     const uint32_t row = task.second_pass ? task.blocks - 1 - block : block;
@@ -73,9 +90,11 @@ Functions DenseRowsKernel(const CastJob& job, bool small, Pass pass) {
   using enum Sink;
   const Group group = job.target.layout.group;
   if (job.source.producer == kNone) {
-    if (group.is_tensor()) return {};
-    return Choose<kNone, kRow, k1x128, kMx>(
-        job.source.dtype, group == kRowGroup ? kRow : (group == kMxGroup ? kMx : k1x128), small);
+    for (const Sink sink : {kRow, k1x128, kMx}) {
+      if (kSinkGroups[static_cast<int>(sink)] != group) continue;
+      return Choose<kNone, kRow, k1x128, kMx>(job.source.dtype, sink, small);
+    }
+    return {};
   }
   if (job.target && !group.spans_cols()) return {};
   const Sink sink = !job.target ? kWide : (group.is_tensor() ? kTensor : kRow);

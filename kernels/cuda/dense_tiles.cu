@@ -294,8 +294,7 @@ Functions SwitchPass(Format format, Pass pass, Choose choose) {
     if constexpr (known() == Pass::kMeasure) {
       return choose(std::integral_constant<Format, Format::kE4M3>(), known);
     } else {
-      const Functions functions = Switch<Format::kE4M3, Format::kE5M2>(
-          format, [&](auto fp8) { return choose(fp8, known); });
+      const Functions functions = WithFormat(format, [&](auto fp8) { return choose(fp8, known); });
       return pass == Pass::kRecast ? Looping(functions) : functions;
     }
   });
@@ -305,7 +304,7 @@ Functions SwitchPass(Format format, Pass pass, Choose choose) {
 
 Functions DenseTilesKernel(Producer producer, Format format, Pass pass) {
   using enum Producer;
-  return Switch<kNone, kSwiGlu, kSwiGluBackward, kRmsNorm>(producer, [&](auto known) {
+  return Switch<kNone, kSwiGlu, kSwiGluBackward, kRmsNorm>(CompiledAs(producer), [&](auto known) {
     return SwitchPass(format, pass, [](auto fp8, auto step) {
       return Single(CastDenseTiles<decltype(known)::value, fp8(), step()>);
     });

@@ -77,6 +77,7 @@ FP8D_DEVICE uint32_t PackFp8(float a, float b, float c, float d) {
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(low) : "f"(a), "f"(b));
     asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(high) : "f"(c), "f"(d));
   } else {
+    static_assert(kFormat == Format::kE5M2);
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(low) : "f"(a), "f"(b));
     asm("cvt.rn.satfinite.e5m2x2.f32 %0, %2, %1;" : "=h"(high) : "f"(c), "f"(d));
   }
@@ -98,11 +99,7 @@ FP8D_DEVICE void CastVecsTo(const Vec<kType> (&vecs)[kCount], Scale scale, uint2
 template <DType kType, int kCount, typename Scale>
 FP8D_DEVICE void CastVecs(const Vec<kType> (&vecs)[kCount], Scale scale, Format format,
                           uint2 (&bytes)[kCount]) {
-  if (format == Format::kE4M3) {
-    CastVecsTo<Format::kE4M3>(vecs, scale, bytes);
-  } else {
-    CastVecsTo<Format::kE5M2>(vecs, scale, bytes);
-  }
+  WithFormat(format, [&](auto known) { CastVecsTo<decltype(known)::value>(vecs, scale, bytes); });
 }
 
 // Tables are streamed out as payloads are. Ordinary stores would linger in the L2 and crowd out the

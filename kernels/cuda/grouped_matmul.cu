@@ -273,11 +273,10 @@ cudaError_t LaunchGrouped(const GroupedMatmulJob& job, cudaStream_t stream) {
     return job.product == GroupedProduct::kGradWeight ? Launch<kStripsByStrips>(args, stream)
                                                       : Launch<kStripsByTiles>(args, stream);
   }
-  if (job.a_format == Format::kE4M3) {
-    return job.fast_accumulation ? Launch<kFast>(args, stream) : Launch<kPromoted>(args, stream);
-  }
-  return job.fast_accumulation ? Launch<kFast, Format::kE5M2>(args, stream)
-                               : Launch<kPromoted, Format::kE5M2>(args, stream);
+  return WithFormat(job.a_format, [&](auto format) {
+    return job.fast_accumulation ? Launch<kFast, format()>(args, stream)
+                                 : Launch<kPromoted, format()>(args, stream);
+  });
 }
 
 }  // namespace fp8d::cuda

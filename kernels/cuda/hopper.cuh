@@ -142,6 +142,7 @@ FP8D_DEVICE void TakeRegisters() {
 // below.
 template <Format kFormatOfA, int kSums>
 FP8D_DEVICE void StartProduct(float (&sums)[kSums], uint64_t a, uint64_t b, int adds) {
+  static_assert(kFormatOfA == Format::kE4M3 || kFormatOfA == Format::kE5M2);
   if constexpr (kSums == 64 && kFormatOfA == Format::kE4M3) {
     asm volatile(FP8D_WGMMA_128("e4m3") : FP8D_SUMS_64(0) : "l"(a), "l"(b), "r"(adds));
   } else if constexpr (kSums == 64) {

@@ -169,7 +169,7 @@ class CastPlanner {
     }
     if (along_rows) {
       PlanRows(task, whole_rows);
-    } else if (!PlanDenseTiles(task)) {
+    } else if (!PlanDenseTiles(task) && !PlanShortColumns(task)) {
       PlanTiles(task, training);
     }
     if (sums) {
@@ -213,21 +213,31 @@ class CastPlanner {
     AddCast(task, kernel, threads, target ? sharing : Sharing::kAlone);
   }
 
-  void PlanFlat(const CastJob& job) {
+  static std::pair<FlatTask, Variant> FlatTaskOf(const CastJob& job) {
     const Source& source = job.source;
     const Target& target = job.target;
     FlatTask task{source.input.data, source.rows * source.cols, target.data.data,
                   target.scale,      target.scale_inv,          target.tally,
                   target.rule,       target.tensor_scale,       target.stored};
     task.blocks = static_cast<uint32_t>(CeilDiv(task.count, kBlockThreads * kThreadElements));
-    const Variant variant{
-        source.dtype, Producer::kNone,
-        IsAligned(task.input, 0, SizeOf(source.dtype)) && IsAligned(task.data, 0, 1)};
+    return {task,
+            {source.dtype, Producer::kNone,
+             IsAligned(task.input, 0, SizeOf(source.dtype)) && IsAligned(task.data, 0, 1)}};
+  }
+
+  void AddFlatAmax(const CastJob& job, Audit audit) {
+    auto [task, variant] = FlatTaskOf(job);
+    task.audit = audit;
+    Add(flat_before_, task, FlatKernel(variant, Pass::kMeasure), Kernel::kAmax,
+        ReadBytes(job.source));
+  }
+
+  void PlanFlat(const CastJob& job) {
+    const Target& target = job.target;
+    auto [task, variant] = FlatTaskOf(job);
     if (target.is_dynamic()) {
-      if (task.data == nullptr) task.audit = {target.tally};
-      Add(flat_before_, task, FlatKernel(variant, Pass::kMeasure), Kernel::kAmax,
-          ReadBytes(source));
-      if (task.data == nullptr) return;
+      AddFlatAmax(job, {target.data ? nullptr : target.tally});
+      if (!target.data) return;
       task.second_pass = true;
     }
     task.audit = AuditOf(target);
@@ -297,6 +307,22 @@ class CastPlanner {
     return true;
   }
 
+  // A small tensor has too few tiles to occupy the SMs.
+  bool PlanShortColumns(CastTask task) {
+    const CastJob& job = task.job;
+    const Source& source = job.source;
+    if (job.target.layout.group != k128x1Group || ElementsOf(source) > kSmallElements ||
+        source.dtype != DType::kBf16 || source.producer != Producer::kNone || !MayBeDense(job) ||
+        !job.target.data || job.target.transposed || job.twin || job.wide || job.sums ||
+        source.rows % kTile != 0 || source.cols % kWarp != 0) {
+      return false;
+    }
+    task.tiles_across = static_cast<uint32_t>(source.cols / kWarp);
+    task.blocks = task.tiles_down * task.tiles_across;
+    AddCast(task, Always(ShortColumnsKernel()), kTile * kWarp / kVec, Sharing::kAlone);
+    return true;
+  }
+
   bool PlanNormGradient(CastTask task) {
     const CastJob& job = task.job;
     const Source& source = job.source;
@@ -343,7 +369,14 @@ class CastPlanner {
   void PlanTiles(CastTask task, bool training) {
     const CastJob& job = task.job;
     const uint32_t tiles = task.blocks;
-    if (NeedsMeasuring(job.target) || NeedsMeasuring(job.twin)) {
+    const CastJob amax{.source = job.source,
+                       .target = {.rule = job.target.rule, .tally = job.target.tally}};
+    if (!training && job.target.layout.group.is_tensor() && NeedsMeasuring(job.target) &&
+        IsFlat(amax) && ElementsOf(job.source) > kSmallElements) {
+      // The flat kernel reads faster than tiles do, by more than its launch costs.
+      AddFlatAmax(amax, {});
+      task.second_pass = true;
+    } else if (NeedsMeasuring(job.target) || NeedsMeasuring(job.twin)) {
       const Target& measured = NeedsMeasuring(job.target) ? job.target : job.twin;
       const Group group = measured.layout.group;
       if (group.is_tensor() || (NeedsMeasuring(job.target) && NeedsMeasuring(job.twin))) {

@@ -164,6 +164,7 @@ Functions RowsKernel(Variant variant);
 // vector.
 Functions DenseRowsKernel(const CastJob& job, bool small, Pass pass);
 Functions DenseTilesKernel(Producer producer, Format format, Pass pass);
+Functions ShortColumnsKernel();
 Functions NormGradientKernel(DType dtype);
 Functions NormWeightSumsKernel();
 Functions TilesKernel(Variant variant);

@@ -67,6 +67,8 @@ FP8D_DEVICE Visit Schedule(const CastTask& task, uint32_t block) {
     visit.strip = tile / task.strip_tiles;
     // With a single strip, the L2 holds the tiles that were measured last.
     if (!visit.measure && task.strip_tiles == tiles) tile = tiles - 1 - tile;
+  } else if (task.second_pass) {
+    tile = task.blocks - 1 - tile;
   }
   uint32_t width = task.tiles_across;
   if (task.strip_across != 0) {

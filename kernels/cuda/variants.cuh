@@ -9,14 +9,21 @@
 
 namespace fp8d::cuda {
 
-// Returns choose(std::integral_constant) for the one of kFirst, kRest... that equals `value`. The
-// last stands for every other value too.
+// Returns choose(std::integral_constant) for the one of kFirst, kRest... that equals `value`. For
+// any other value the functions are null, and their launch fails.
 template <auto kFirst, auto... kRest, typename Choose>
 Functions Switch(decltype(kFirst) value, Choose choose) {
-  if constexpr (sizeof...(kRest) > 0) {
-    if (value != kFirst) return Switch<kRest...>(value, choose);
-  }
-  return choose(std::integral_constant<decltype(kFirst), kFirst>());
+  if (value == kFirst) return choose(std::integral_constant<decltype(kFirst), kFirst>());
+  if constexpr (sizeof...(kRest) > 0) return Switch<kRest...>(value, choose);
+  return {};
+}
+
+// The producer whose variants serve `producer` too, and tell the two apart as they run.
+constexpr Producer CompiledAs(Producer producer) {
+  using enum Producer;
+  if (producer == kLayerNorm) return kRmsNorm;
+  if (producer == kLayerNormBackward) return kRmsNormBackward;
+  return producer == kActivationBackward ? kActivation : producer;
 }
 
 // Returns choose(dtype, aligned).
@@ -28,12 +35,12 @@ Functions SwitchInput(Variant variant, Choose choose) {
   });
 }
 
-// Returns choose(dtype, aligned, producer). Both norms share the code of kRmsNorm.
+// Returns choose(dtype, aligned, producer).
 template <typename Choose>
 Functions SwitchVariant(Variant variant, Choose choose) {
   return SwitchInput(variant, [&](auto dtype, auto aligned) {
     return Switch<Producer::kNone, Producer::kSwiGlu, Producer::kRmsNorm>(
-        variant.producer, [&](auto producer) { return choose(dtype, aligned, producer); });
+        CompiledAs(variant.producer), [&](auto producer) { return choose(dtype, aligned, producer); });
   });
 }
 

@@ -46,7 +46,7 @@ CastCase RandomCase(KernelTest& test, int64_t rows, int64_t cols, Group group,
 TEST_P(Casts, RandomShapesStridesTypesAndGroups) {
   for (int round = 0; round < 30; ++round) {
     std::vector<CastCase> batch(Pick({1, 1, 1, 40}));
-    for (CastCase& c : batch) c = RandomCase(*this, Pick(kSides), Pick(kSides), Pick(kGroups));
+    for (CastCase& c : batch) c = RandomCase(*this, Pick(kSides), Pick(kSides), Pick(kEveryGroup));
     CheckCasts(*this, batch);
   }
 }
@@ -55,7 +55,7 @@ TEST_P(Casts, RandomProducers) {
   for (int round = 0; round < 30; ++round) {
     std::vector<CastCase> batch(Pick({1, 1, 1, 30}));
     for (CastCase& c : batch) {
-      c = RandomCase(*this, Pick(kSides), Pick({15, 64, 111, 264, 512}), Pick(kGroups),
+      c = RandomCase(*this, Pick(kSides), Pick({15, 64, 111, 264, 512}), Pick(kEveryGroup),
                      Pick(kProducers));
     }
     CheckCasts(*this, batch);
@@ -68,7 +68,7 @@ TEST_P(Casts, AllThatALayerWantsFromOneRead) {
     const Producer producer = Pick({kNone, kLayerNorm, kRmsNorm, kSwiGlu, kLayerNormBackward,
                                     kRmsNormBackward, kSwiGluBackward});
     // Any producer's case has only finite values, which column sums need.
-    CastCase c = RandomCase(*this, Pick(kSides), Pick({30, 48, 222, 256, 1040}), Pick(kGroups),
+    CastCase c = RandomCase(*this, Pick(kSides), Pick({30, 48, 222, 256, 1040}), Pick(kEveryGroup),
                             producer == kLayerNorm || producer == kRmsNorm ? producer : kSwiGlu);
     c.producer = producer;
     c.statistics = false;
@@ -77,7 +77,7 @@ TEST_P(Casts, AllThatALayerWantsFromOneRead) {
     if (c.is_norm_backward() && Below(2) == 0) c.weight = Normal(c.vector_dtype, c.cols, 0.2, 1);
     if (c.is_norm_backward() && Below(2) == 0) c.addend = Normal(c.dtype, c.stored_size());
     if (Below(4) == 0) c.target.reset();
-    if (c.target && Below(3) > 0) c.twin = RandomTarget(*this, Pick(kGroups), 2);
+    if (c.target && Below(3) > 0) c.twin = RandomTarget(*this, Pick(kEveryGroup), 2);
     if (!c.target || Below(3) == 0) c.wide = Pick(kWideTypes);
     CheckCasts(*this, {c});
   }
@@ -138,11 +138,37 @@ TEST_P(Casts, DenseTiles) {
   }
 }
 
+TEST_P(Casts, ShortColumns) {
+  for (int round = 0; round < 30; ++round) {
+    CastCase c = DenseCase(*this, Pick({128, 384}), Pick({32, 96, 1024}), DType::kBf16, k128x1Group,
+                           Producer::kNone);
+    reference::Put(c.input, c.dtype, Below(c.stored_size()), reference::kNan);
+    c.target->data = true;
+    c.target->transposed = false;
+    c.target->totals = Below(2) == 0;
+    c.statistics = Below(4) == 0;
+    CheckCasts(*this, {c});
+  }
+}
+
+TEST_P(Casts, ALargeDynamicCastInBothLayouts) {
+  for (const int64_t cols : {1024, 1027}) {
+    for (const bool totals : {false, true}) {
+      CastCase c = DenseCase(*this, 1100, cols, DType::kFp32, kTensorGroup, Producer::kNone);
+      c.pad = 0;
+      c.input.resize(c.stored_size() * sizeof(float));
+      c.target = TargetCase{.transposed = true, .totals = totals};
+      CheckCasts(*this, {c, c});
+      CheckCasts(*this, {c});
+    }
+  }
+}
+
 TEST_P(Casts, Activations) {
   using enum Activation;
   for (int round = 0; round < 90; ++round) {
     CastCase c =
-        RandomCase(*this, Pick(kSides), Pick({30, 222, 256}), Pick(kGroups), Producer::kSwiGlu);
+        RandomCase(*this, Pick(kSides), Pick({30, 222, 256}), Pick(kEveryGroup), Producer::kSwiGlu);
     c.producer = Pick({Producer::kActivation, Producer::kActivationBackward});
     c.activation = Pick({kSilu, kGelu, kGeluTanh});
     c.statistics = false;
@@ -151,7 +177,7 @@ TEST_P(Casts, Activations) {
     if (c.producer != Producer::kActivation && Below(2) == 0) {
       c.third = Normal(c.dtype, c.stored_size());
     }
-    if (Below(3) == 0) c.twin = RandomTarget(*this, Pick(kGroups), 2);
+    if (Below(3) == 0) c.twin = RandomTarget(*this, Pick(kEveryGroup), 2);
     if (Below(3) == 0) c.wide = Pick(kWideTypes);
     CheckCasts(*this, {c});
   }
@@ -278,7 +304,7 @@ TEST_P(Casts, SiblingsThatAreNotAlike) {
   for (int round = 0; round < 20; ++round) {
     std::vector<CastCase> cases = {
         DenseCase(*this, 128, 256, DType::kBf16, kTensorGroup, Producer::kNone),
-        RandomCase(*this, Pick(kSides), Pick(kSides), Pick(kGroups))};
+        RandomCase(*this, Pick(kSides), Pick(kSides), Pick(kEveryGroup))};
     if (Below(2) == 0) std::swap(cases[0], cases[1]);
     CheckSiblingCasts(*this, cases);
   }
@@ -311,7 +337,7 @@ TEST_P(Casts, ALargeRecast) {
 
 TEST_P(Casts, DynamicCastsCountInTheirTotals) {
   for (int round = 0; round < 60; ++round) {
-    const Group group = Pick(kGroups);
+    const Group group = Pick(kEveryGroup);
     CastCase c = round % 2 == 0 ? RandomCase(*this, Pick(kSides), Pick(kSides), group)
                                 : DenseCase(*this, 128, 256, DType::kBf16, group, Producer::kNone);
     c.target->tensor_scale = c.target->given_scale = 0;
@@ -348,7 +374,7 @@ TEST_P(Casts, ZerosAndALoneValueGiveFiniteScales) {
   CastCase c{.rows = 256, .cols = 256, .input = Bytes(256 * 256 * sizeof(float))};
   for (const double lone : {0.0, 3.0}) {
     reference::Put(c.input, c.dtype, 200 * 256 + 77, lone);
-    for (const Group group : kGroups) {
+    for (const Group group : kEveryGroup) {
       c.target = TargetCase{{.e8m0 = group == kMxGroup}, group};
       CheckCasts(*this, {c});
     }

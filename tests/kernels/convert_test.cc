@@ -13,7 +13,7 @@ Bytes AddRandomConvert(KernelTest& test, std::vector<ConvertJob>& jobs) {
   const int64_t pad = test.Pick({0, 0, 8, 3});
   const int64_t skew = test.Pick({0, 0, 0, 1});
   const bool column_major = test.Below(4) == 0;
-  const Group group = test.Pick(kGroups);
+  const Group group = test.Pick(kEveryGroup);
   ConvertJob job{.rows = rows,
                  .cols = cols,
                  .input = {.dtype = test.Pick({kE4M3, kE5M2, kE4M3, kE5M2, kFp32, kBf16, kFp16}),
