@@ -294,7 +294,7 @@ TEST(ReconnectTest, NamesWhatWasLostOnEveryUse) {
 
 TEST(ReconnectTest, NeedsTheWeightsAgainIfNoneAreKept) {
   Replica server(Storage::kStore);
-  const Client client = Must(Client::Connect(server.address(), {.keep_weights = false}));
+  const Client client = Must(Client::Connect(server.address(), {.reconnect = absl::Seconds(2), .keep_weights = false}));
   const Session session = Must(client.CreateSession());
   const Linear fc = Must(session.CreateLinear("fc", Seven()));
   const Session guest = Must(client.AttachSession(session.id()));
@@ -305,6 +305,18 @@ TEST(ReconnectTest, NeedsTheWeightsAgainIfNoneAreKept) {
   Must(fc.SetWeights({.weight = Seven()}));
   EXPECT_EQ(Must(fc.Forward(Seven())).output.floats()[0], 49);
   EXPECT_EQ(Must(shared.Forward(Seven())).output.floats()[0], 49);
+}
+
+TEST(ReconnectTest, WaitsForAnIdleHolderToRestoreALayer) {
+  Replica server(Storage::kStore);
+  const Client client = Must(Client::Connect(server.address()));
+  const Session session = Must(client.CreateSession({}, {.lease = absl::Seconds(3)}));
+  const Linear fc = Must(session.CreateLinear("fc", Seven()));
+  const Session guest = Must(client.AttachSession(session.id()));
+  constexpr float kTwo[] = {2};
+  Must(Must(guest.GetLinear("fc")).SetWeights({.weight = TensorView::Of(kTwo, {1, 1})}));
+  server.Restart();
+  EXPECT_EQ(Must(fc.Forward(Seven())).output.floats()[0], 14);
 }
 
 TEST(ReconnectTest, SaysThatASessionWithoutAStoreIsGone) {

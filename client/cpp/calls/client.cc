@@ -4,6 +4,7 @@
 
 #include "absl/status/status_macros.h"
 #include "client/cpp/calls/casts.h"
+#include "client/cpp/calls/layers.h"
 #include "client/cpp/recovery/failover.h"
 #include "client/cpp/recovery/session_failover.h"
 #include "client/cpp/tensors/wire.h"
@@ -32,7 +33,7 @@ absl::StatusOr<std::shared_ptr<internal::SessionFailover>> OpenOnVacant(
     ABSL_ASSIGN_OR_RETURN(const Response response, channel->Call(method, request));
     state = std::make_shared<internal::SessionFailover>(
         servers, channel->ForSession(response.session()), response.session(),
-        /*opener=*/true, options.keep_alive);
+        /*opener=*/true, options.keep_alive, internal::Layers::RestoreFromCopy);
     return absl::OkStatus();
   }));
   return state;
@@ -149,7 +150,7 @@ absl::StatusOr<Session> Client::AttachSession(std::string_view id, bool keep_ali
         ABSL_ASSIGN_OR_RETURN(const v1::Session session, channel->RenewSession(std::string(id)));
         state = std::make_shared<internal::SessionFailover>(failover_->servers(),
                                                             channel->ForSession(session), session,
-                                                            /*opener=*/false, keep_alive);
+                                                            /*opener=*/false, keep_alive, internal::Layers::RestoreFromCopy);
         return absl::OkStatus();
       }));
   return Session(std::move(state));

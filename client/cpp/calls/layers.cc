@@ -1,5 +1,6 @@
 #include "client/cpp/calls/layers.h"
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 #include <string>
@@ -9,8 +10,10 @@
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "absl/time/clock.h"
 #include "client/cpp/calls/call.h"
 #include "client/cpp/tensors/wire.h"
+#include "client/cpp/transport/retry_budget.h"
 
 namespace fp8d::client::internal {
 namespace {
@@ -53,25 +56,37 @@ absl::Status WeightsLost(std::string_view name) {
 
 }  // namespace
 
-absl::Status Layers::Restore(std::string_view name) {
-  const std::optional<LayerRecord> missing = recovery_state_.MissingLayer(name, channel_.epoch());
+absl::Status Layers::RestoreFromCopy(RecoveryState& recovery_state, ServerBinding& binding,
+                                     std::string_view name) {
+  const auto missing = recovery_state.MissingLayer(name, binding.channel()->epoch());
   if (!missing) return absl::OkStatus();
   if (const Weights copies = CopiesOf(*missing); IsWhole(copies, missing->info)) {
-    const absl::Status made = SendCreate(missing->info, copies, missing->weight_id).status();
-    if (made.ok()) return NotePresent(name);
-    // Another thread or holder has made it, replaced its weights or deleted it.
-    if (!absl::IsAlreadyExists(made) && !HasReason(made, "STALE_WEIGHTS")) {
+    Layers layers(recovery_state, binding);
+    const absl::Status made = layers.SendCreate(missing->info, copies, missing->weight_id).status();
+    if (made.ok() || absl::IsAlreadyExists(made)) return layers.NotePresent(name);
+    // Otherwise another holder has replaced its weights, or deleted it.
+    if (!HasReason(made, "STALE_WEIGHTS")) {
       ABSL_RETURN_IF_ERROR(made).SetPrepend() << "after a restart or a move: ";
     }
   }
-  ABSL_RETURN_IF_ERROR(Find(name, &*missing).status());
+  recovery_state.EditLayer(name, [&](LayerRecord& layer) {
+    if (layer.weight == missing->weight) layer.weight = layer.bias = nullptr;
+  });
+  return absl::OkStatus();
+}
+
+absl::Status Layers::Restore(std::string_view name, absl::Duration wait) {
+  ABSL_RETURN_IF_ERROR(RestoreFromCopy(recovery_state_, binding_, name));
+  const std::optional<LayerRecord> missing = recovery_state_.MissingLayer(name, channel_.epoch());
+  if (!missing) return absl::OkStatus();
+  ABSL_RETURN_IF_ERROR(Find(name, &*missing, wait).status());
   return NotePresent(name);
 }
 
 absl::StatusOr<LayerInfo> Layers::Create(std::string_view name, const Operand& weight,
                                          const LinearOptions& options) {
   // The name of a layer that can be restored is still taken.
-  if (absl::Status restored = Restore(name);
+  if (absl::Status restored = Restore(name, absl::ZeroDuration());
       !restored.ok() && !absl::IsDataLoss(restored) && !absl::IsNotFound(restored)) {
     return restored;
   }
@@ -88,7 +103,7 @@ absl::StatusOr<LayerInfo> Layers::Create(std::string_view name, const Operand& w
 
 absl::StatusOr<LayerInfo> Layers::Get(std::string_view name) {
   ABSL_RETURN_IF_ERROR(Restore(name));
-  ABSL_ASSIGN_OR_RETURN(const v1::Layer layer, Find(name, nullptr));
+  ABSL_ASSIGN_OR_RETURN(const v1::Layer layer, Find(name, nullptr, kOtherHolderWait));
   LayerInfo info = FromProto(layer);
   if (!recovery_state_.HasLayer(name)) {
     recovery_state_.AddLayer(
@@ -101,7 +116,7 @@ absl::StatusOr<uint64_t> Layers::SetWeights(std::string_view name, const Weights
   const std::optional<LayerRecord> missing = recovery_state_.MissingLayer(name, channel_.epoch());
   if (!missing || !IsWhole(weights, missing->info)) {
     ABSL_RETURN_IF_ERROR(Restore(name));
-  } else if (absl::Status found = Find(name, &*missing).status(); absl::IsDataLoss(found)) {
+  } else if (absl::Status found = Find(name, &*missing, absl::ZeroDuration()).status(); absl::IsDataLoss(found)) {
     const absl::StatusOr<v1::Layer> made = SendCreate(missing->info, weights, /*weight_id=*/0);
     if (made.ok()) {
       ABSL_RETURN_IF_ERROR(NoteWeights(name, weights, *made));
@@ -197,21 +212,29 @@ absl::StatusOr<v1::Layer> Layers::SendCreate(const LayerInfo& info, const Weight
   return response.layer();
 }
 
-absl::StatusOr<v1::Layer> Layers::Find(std::string_view name, const LayerRecord* known) {
+absl::StatusOr<v1::Layer> Layers::Find(std::string_view name, const LayerRecord* known,
+                                       absl::Duration wait) {
+  const absl::Time deadline = absl::Now() + std::min(wait, channel_.options().reconnect);
   v1::GetSessionRequest request;
   request.set_session_id(binding_.session_id());
-  ABSL_ASSIGN_OR_RETURN(const auto response, channel_.Call(&Stub::GetSession, request));
-  if (!channel_.IsInEpoch(response.session()) || response.session().moving()) {
-    return Displaced("the session is in another epoch, or is moving");
+  while (true) {
+    ABSL_ASSIGN_OR_RETURN(const auto response, channel_.Call(&Stub::GetSession, request));
+    if (!channel_.IsInEpoch(response.session()) || response.session().moving()) {
+      return Displaced("the session is in another epoch, or is moving");
+    }
+    const auto named = [name](const auto& each) { return each.name() == name; };
+    const auto layer = std::ranges::find_if(response.layers(), named);
+    if (layer != response.layers().end()) return *layer;
+    const auto record = std::ranges::find_if(response.lost_layers(), named);
+    const bool recorded = record != response.lost_layers().end();
+    // A server that gives no ids leaves no records.
+    if (!recorded && (known == nullptr || known->weight_id != 0)) return NoLayer(name);
+    const bool was_last_writer =
+        known != nullptr && known->written &&
+        (!recorded || known->info.weight_version >= record->weight_version());
+    if (was_last_writer || absl::Now() >= deadline) return WeightsLost(name);
+    ABSL_RETURN_IF_ERROR(SleepAbout(absl::Milliseconds(200)));
   }
-  for (const v1::Layer& layer : response.layers()) {
-    if (layer.name() == name) return layer;
-  }
-  for (const v1::LayerRecord& record : response.lost_layers()) {
-    if (record.name() == name) return WeightsLost(name);
-  }
-  // A server that gives no ids leaves no records.
-  return known != nullptr && known->weight_id == 0 ? WeightsLost(name) : NoLayer(name);
 }
 
 absl::Status Layers::NotePresent(std::string_view name) {
@@ -247,6 +270,7 @@ absl::Status Layers::NoteWeights(std::string_view name, const Weights& changed,
     known.weight = next.weight;
     known.bias = next.bias;
     known.weight_id = next.weight_id;
+    known.written = true;
   });
   return absl::OkStatus();
 }

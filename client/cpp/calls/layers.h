@@ -27,7 +27,10 @@ class Layers {
       : recovery_state_(recovery_state), binding_(binding), channel_(*binding.channel()) {}
 
   // Makes the layer again if this server lacks it. Comes before each use.
-  absl::Status Restore(std::string_view name);
+  absl::Status Restore(std::string_view name) { return Restore(name, kOtherHolderWait); }
+  // The part of that which needs no other holder. It drops a copy that is of no use.
+  static absl::Status RestoreFromCopy(RecoveryState& recovery_state, ServerBinding& binding,
+                                      std::string_view name);
 
   absl::StatusOr<LayerInfo> Create(std::string_view name, const Operand& weight,
                                    const LinearOptions& options);
@@ -41,11 +44,16 @@ class Layers {
   absl::Status DiscardPasses();
 
  private:
+  // For the holder that has a lost layer's weights to make it again.
+  static constexpr absl::Duration kOtherHolderWait = absl::Seconds(10);
+
+  absl::Status Restore(std::string_view name, absl::Duration wait);
   // `weight_id` restores a lost layer, as in LayerRestore.
   absl::StatusOr<v1::Layer> SendCreate(const LayerInfo& info, const Weights& weights,
                                        std::optional<uint64_t> weight_id);
-  // DATA_LOSS for a layer that is lost. `known` may be null.
-  absl::StatusOr<v1::Layer> Find(std::string_view name, const LayerRecord* known);
+  // DATA_LOSS for a layer that is lost. It waits if another holder may restore it. `known` may
+  // be null.
+  absl::StatusOr<v1::Layer> Find(std::string_view name, const LayerRecord* known, absl::Duration wait);
   absl::Status NotePresent(std::string_view name);
   // Notes that this server has the layer, with `changed` in place of its earlier weights.
   absl::Status NoteWeights(std::string_view name, const Weights& changed, const v1::Layer& layer);

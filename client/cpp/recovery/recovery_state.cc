@@ -74,6 +74,15 @@ std::optional<LayerRecord> RecoveryState::MissingLayer(std::string_view name,
   return found->second;
 }
 
+std::vector<std::string> RecoveryState::RestorableLayers(std::string_view epoch) const {
+  std::vector<std::string> names;
+  absl::MutexLock lock(mutex_);
+  for (const auto& [name, layer] : layers_) {
+    if (layer.epoch != epoch && layer.weight != nullptr) names.push_back(name);
+  }
+  return names;
+}
+
 absl::Status RecoveryState::CheckSums(std::string_view layer, std::string_view epoch) const {
   absl::MutexLock lock(mutex_);
   const auto found = layers_.find(layer);

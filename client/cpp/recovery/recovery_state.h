@@ -34,6 +34,8 @@ struct LayerRecord {
   std::shared_ptr<const Tensor> bias;
   // The server's name for the weights that this holder last set or saw, and so for the copies.
   uint64_t weight_id = 0;
+  // Whether it set them, so that no other holder has a copy.
+  bool written = false;
   // The epoch in which the layer was last seen.
   std::string epoch;
   // That of the sums which this holder added to; empty if there are none.
@@ -56,6 +58,8 @@ class RecoveryState {
   bool HasLayer(std::string_view name) const;
   // Absent unless the layer is known, and was last seen in another epoch.
   std::optional<LayerRecord> MissingLayer(std::string_view name, std::string_view epoch) const;
+  // The names of those that have a copy of their weight.
+  std::vector<std::string> RestorableLayers(std::string_view epoch) const;
 
   // An error if the layer had sums in another epoch.
   absl::Status CheckSums(std::string_view layer, std::string_view epoch) const;

@@ -46,7 +46,7 @@ absl::StatusOr<uint64_t> Observe(ServerBinding& binding, uint64_t step,
 
 SessionFailover::SessionFailover(const std::shared_ptr<Servers>& servers,
                                  const std::shared_ptr<RetryingChannel>& channel,
-                                 const v1::Session& session, bool opener, bool keep_alive)
+                                 const v1::Session& session, bool opener, bool keep_alive, RestoreLayer restore)
     : Failover(servers, std::make_shared<ServerBinding>(channel, FromProto(session))),
       id_(session.id()),
       step_(session.step()),
@@ -59,6 +59,11 @@ SessionFailover::SessionFailover(const std::shared_ptr<Servers>& servers,
   const absl::Duration period = RenewalPeriod(absl::Seconds(session.lease_seconds()));
   renewal_ = servers->renewer().Add(movable_ ? std::min(period, kDrainPollPeriod) : period,
                                     [this] { return Tend(); });
+  // A chore of its own, since uploading weights may take longer than a lease.
+  restoring_ = servers->renewer().Add(std::min(period, kDrainPollPeriod), [this, restore] {
+    RestoreLayers(restore);
+    return true;
+  });
 }
 
 void SessionFailover::AdvanceStep(uint64_t step) {
@@ -123,6 +128,14 @@ bool SessionFailover::Tend() {
   return !absl::IsNotFound(Reopen());
 }
 
+void SessionFailover::RestoreLayers(RestoreLayer restore) {
+  const ScopedBounds bounds({.stop = closing_.get_token()});
+  for (const std::string& name : recovery_state_.RestorableLayers(binding()->channel()->epoch())) {
+    // The layer's next use reports a failure.
+    if (!Run([&](ServerBinding& here) { return restore(recovery_state_, here, name); }).ok()) return;
+  }
+}
+
 absl::StatusOr<std::string> SessionFailover::Export() {
   const auto serialize = [](v1::SessionState state) {
     state.clear_layer_records();
@@ -148,6 +161,7 @@ absl::StatusOr<std::string> SessionFailover::Export() {
 absl::Status SessionFailover::Close() {
   closing_.request_stop();
   servers()->renewer().Remove(renewal_.exchange(0));
+  servers()->renewer().Remove(restoring_.exchange(0));
   opener_ = false;
   const bool awaited = movable_.exchange(false);
   if (owned_.exchange(false)) {

@@ -23,10 +23,13 @@ absl::StatusOr<uint64_t> Observe(ServerBinding& binding, uint64_t step,
 // layers, blocks, handles and tensors. Thread-safe.
 class SessionFailover final : public Failover {
  public:
+  // Makes a lost layer again from this holder's copy.
+  using RestoreLayer = absl::Status (*)(RecoveryState&, ServerBinding&, std::string_view name);
+
   // The `opener` made or imported the session, and is the one to move it.
   SessionFailover(const std::shared_ptr<Servers>& servers,
                   const std::shared_ptr<RetryingChannel>& channel, const v1::Session& session,
-                  bool opener, bool keep_alive);
+                  bool opener, bool keep_alive, RestoreLayer restore);
 
   const std::string& id() const { return id_; }
   uint64_t step() const { return step_; }
@@ -49,6 +52,8 @@ class SessionFailover final : public Failover {
 
   // Renews the lease, and follows or moves the session if nothing else does. False once it is gone.
   bool Tend();
+  // For the sake of other holders, which may be waiting for them.
+  void RestoreLayers(RestoreLayer restore);
   // Asks a server that drains to wait for the move.
   void OfferToMove(RetryingChannel& channel);
 
@@ -64,6 +69,7 @@ class SessionFailover final : public Failover {
   Strand strand_;
   std::stop_source closing_;
   std::atomic<Ticker::Ticket> renewal_ = 0;
+  std::atomic<Ticker::Ticket> restoring_ = 0;
 };
 
 }  // namespace fp8d::client::internal

@@ -12,7 +12,7 @@ namespace fp8d::client::internal {
 namespace {
 
 // Longer than a training step, so that a loop keeps its buffers.
-constexpr absl::Duration kIdleBufferLife = absl::Seconds(10);
+constexpr absl::Duration kIdleBufferLife = absl::Seconds(15);
 constexpr absl::Duration kTrimPeriod = absl::Seconds(1);
 // A full quota costs each call no round trips for this long.
 constexpr absl::Duration kRefusalLife = absl::Seconds(1);
