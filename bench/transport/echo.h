@@ -4,6 +4,7 @@
 #define FP8D_BENCH_TRANSPORT_ECHO_H_
 
 #include <cstddef>
+#include <functional>
 #include <map>
 #include <span>
 #include <string>
@@ -19,12 +20,12 @@ using ChannelArguments = std::map<std::string, int>;
 // Prints "listen=ADDRESS" and serves on loopback until the process is ended.
 absl::Status ServeEcho(const ChannelArguments& arguments);
 
-// The median seconds to echo `bytes` in Cord chunks, as a client with `options` would send them.
-absl::StatusOr<double> TimeStripedEcho(const std::string& address, std::span<const std::byte> bytes,
+// Echoes `bytes` in Cord chunks at each call, as a client with `options` would send them.
+std::function<absl::Status()> StripedEcho(const std::string& address, std::span<const std::byte> bytes,
                                        const client::ClientOptions& options,
                                        const ChannelArguments& arguments);
 
-// The same for a single call with a plain `bytes` field, under gRPC's default settings.
+// The median seconds of a single call with a plain `bytes` field, under gRPC's default settings.
 absl::StatusOr<double> TimePlainEcho(const std::string& address, std::span<const std::byte> bytes);
 
 }  // namespace fp8d::bench

@@ -1,3 +1,4 @@
+#include <numeric>
 #include <utility>
 #include <vector>
 
@@ -68,10 +69,13 @@ absl::Status MeasureLatency(const Setup& setup, Table& table) {
       ABSL_ASSIGN_OR_RETURN(const auto empties, SampleAll(callers, [](const Caller& caller) {
                               return caller.client.GetServerInfo().status();
                             }));
+      const double mean = std::reduce(casts.begin(), casts.end()) / std::ssize(casts);
+      const auto bytes = static_cast<double>(callers.front().input.bytes().size());
       table["rows"].push_back({{"Transport", Name(transport)},
                                {"Clients", count},
                                {"p50 µs", Quantile(casts, 0.5) * 1e6},
                                {"p99 µs", Quantile(casts, 0.99) * 1e6},
+                               {"GB/s", count * bytes / mean / 1e9},
                                {"Empty p50 µs", Quantile(empties, 0.5) * 1e6},
                                {"Empty p99 µs", Quantile(empties, 0.99) * 1e6},
                                {"Over empty", Quantile(casts, 0.5) / Quantile(empties, 0.5)}});

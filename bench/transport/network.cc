@@ -1,3 +1,6 @@
+#include <functional>
+#include <vector>
+
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "bench/transport/measure.h"
@@ -16,10 +19,17 @@ absl::Status MeasureNetwork(const Setup& setup, Table& table) {
   ABSL_ASSIGN_OR_RETURN(const client::Client client, setup.Connect(client::Transport::kNetwork));
   ABSL_ASSIGN_OR_RETURN(const client::QuantizedTensor cast, client.Quantize(input));
   ABSL_RETURN_IF_ERROR(pattern.Check(cast));
-  ABSL_ASSIGN_OR_RETURN(const double ours,
-                        MedianSeconds([&] { return client.Quantize(input).status(); }));
-  ABSL_ASSIGN_OR_RETURN(const double echo, TimeStripedEcho(setup.echo_address, input.bytes,
-                                                           setup.options, setup.echo_arguments));
+  const std::function<absl::Status()> works[] = {
+      [&] { return client.Quantize(input).status(); },
+      StripedEcho(setup.echo_address, input.bytes, setup.options, setup.echo_arguments)};
+  // They take turns, since a shared machine's speed drifts by more than they differ.
+  std::vector<double> seconds[2];
+  for (int turn = 0; turn < 16; ++turn) {
+    ABSL_ASSIGN_OR_RETURN(const auto some, Sample(works[turn % 2], absl::Milliseconds(100)));
+    seconds[turn % 2].insert(seconds[turn % 2].end(), some.begin(), some.end());
+  }
+  const double ours = Quantile(seconds[0], 0.5);
+  const double echo = Quantile(seconds[1], 0.5);
   Table& row = table["rows"].emplace_back(Table{{"Connections", setup.options.connections},
                                                 {"Chunk KiB", setup.options.chunk_bytes >> 10},
                                                 {"In flight", setup.options.calls_in_flight},

@@ -9,6 +9,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -79,6 +80,8 @@ struct Statistics {
 };
 
 struct QuantizedTensor {
+  explicit QuantizedTensor(std::string item_name) : name(std::move(item_name)) {}
+
   std::string name;
   std::optional<Tensor> data;
   std::optional<Tensor> transposed;

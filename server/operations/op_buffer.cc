@@ -22,7 +22,9 @@ absl::StatusOr<PlannedOperation> Plan(const op::CreateBuffer& op, Planner& plann
   ABSL_RETURN_IF_ERROR(planner.CheckRoomForBytes(size));
 
   const auto buffer = std::make_shared<Buffer>(size, session->account, op.kind);
-  const std::string id = RandomId();
+  // It grants nothing without the session's id. At this length, a batch's thousands of copies of it
+  // need no malloc.
+  const std::string id = RandomId().substr(0, 15);
   session->buffers.Set(id, buffer);
   PlannedOperation planned{.collect = [id, size] { return op::CreateBuffer::Result{id, size}; }};
   if (op.kind == BufferKind::kPrivate) {

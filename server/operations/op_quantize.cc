@@ -73,24 +73,25 @@ std::optional<Statistics> ReadStatistics(const CastPlan& cast, const Tally& tall
 }
 
 struct PlannedItem {
+  // With `= default`, a vector would first zero each item's kilobytes of empty optionals.
+  PlannedItem() {}  // NOLINT(modernize-use-equals-default)
+
   std::optional<CastPlan> cast;
   std::optional<OutputTensor> data, transposed, scale, scale_inv, amax, e8m0, residual_sum;
 
-  QuantizedTensor Collect(const std::string& name, Planner& planner) const {
+  void Collect(Planner& planner, QuantizedTensor& result) const {
     const auto& tally = planner.workspace().Read<Tally>(cast->target().tally);
-    QuantizedTensor result{.name = name,
-                           .data = planner.Take(data),
-                           .transposed = planner.Take(transposed),
-                           .counts = planner.Finish(*cast),
-                           .statistics = ReadStatistics(*cast, tally, planner.workspace()),
-                           .residual_sum = planner.Take(residual_sum)};
+    if (data) result.data = planner.Take(*data);
+    if (transposed) result.transposed = planner.Take(*transposed);
+    if (residual_sum) result.residual_sum = planner.Take(*residual_sum);
+    result.counts = planner.Finish(*cast);
+    result.statistics = ReadStatistics(*cast, tally, planner.workspace());
     if (amax) {
       result.scales = GroupScales{planner.Take(scale), planner.Take(scale_inv), planner.Take(amax),
                                   planner.Take(e8m0)};
     } else {
       result.scales = TensorScaleOf(cast->target(), tally);
     }
-    return result;
   }
 };
 
@@ -242,7 +243,7 @@ absl::StatusOr<PlannedOperation> Plan(const op::Quantize& op, Planner& planner) 
     op::Quantize::Result tensors;
     tensors.reserve(items->size());
     for (size_t i = 0; i < items->size(); ++i) {
-      tensors.push_back((*items)[i].Collect(op.items[i].name, planner));
+      (*items)[i].Collect(planner, tensors.emplace_back(op.items[i].name));
     }
     return tensors;
   };

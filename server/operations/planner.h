@@ -136,8 +136,7 @@ class Planner final : public Memory {
 
   // Merges an amax into a slot that the call has claimed, once the results are on the host.
   void Record(const std::string& slot, float amax) {
-    session_->scaling.Record(slot, amax);
-    recorded_.push_back({slot, session_->scaling.FormatOf(slot), amax});
+    recorded_.emplace_back(slot, session_->scaling.Record(slot, amax), amax);
   }
   // What has been recorded since the last time.
   std::vector<Observation> TakeRecorded() { return std::exchange(recorded_, {}); }

@@ -98,14 +98,12 @@ absl::StatusOr<RoutedExperts> DecodeExperts(const v1::RoutedExperts& wire) {
   return experts;
 }
 
-absl::StatusOr<QuantizeItem> DecodeItem(const v1::QuantizeItem& wire) {
-  QuantizeItem item{
-      .name = wire.name(),
-      .pow2 = wire.pow2(),
-      .statistics = wire.statistics(),
-      .data_to = DecodeDestination(wire.has_data_to(), wire.data_to()),
-      .transposed_to = DecodeDestination(wire.has_transposed_to(), wire.transposed_to()),
-      .scales_to = DecodeDestination(wire.has_scales_to(), wire.scales_to())};
+absl::Status DecodeItem(const v1::QuantizeItem& wire, QuantizeItem& item) {
+  item.pow2 = wire.pow2();
+  item.statistics = wire.statistics();
+  if (wire.has_data_to()) item.data_to = DecodeRange(wire.data_to());
+  if (wire.has_transposed_to()) item.transposed_to = DecodeRange(wire.transposed_to());
+  if (wire.has_scales_to()) item.scales_to = DecodeRange(wire.scales_to());
   ABSL_ASSIGN_OR_RETURN(item.input, DecodeTensor(wire.has_input(), wire.input()), In(_, "input"));
   ABSL_ASSIGN_OR_RETURN(item.format, kFormats.Decode(wire.format()));
   ABSL_ASSIGN_OR_RETURN(item.group, kGranularities.Decode(wire.granularity()));
@@ -117,19 +115,18 @@ absl::StatusOr<QuantizeItem> DecodeItem(const v1::QuantizeItem& wire) {
   } else if (wire.has_scale()) {
     ABSL_ASSIGN_OR_RETURN(item.scaling, DecodeTensor(true, wire.scale()), In(_, "scale"));
   }
-  return item;
+  return absl::OkStatus();
 }
 
-absl::StatusOr<DequantizeItem> DecodeItem(const v1::DequantizeItem& wire) {
-  DequantizeItem item{.name = wire.name(),
-                      .output_to = DecodeDestination(wire.has_output_to(), wire.output_to())};
+absl::Status DecodeItem(const v1::DequantizeItem& wire, DequantizeItem& item) {
+  if (wire.has_output_to()) item.output_to = DecodeRange(wire.output_to());
   ABSL_ASSIGN_OR_RETURN(item.data, DecodeTensor(wire.has_data(), wire.data()), In(_, "data"));
   ABSL_ASSIGN_OR_RETURN(item.group, kGranularities.Decode(wire.granularity()));
   ABSL_ASSIGN_OR_RETURN(item.scale_inv, DecodeTensor(wire.has_scale_inv(), wire.scale_inv()),
                         In(_, "scale_inv"));
   ABSL_ASSIGN_OR_RETURN(const std::optional<DType> dtype, DecodeOptional(wire.dtype()));
   item.dtype = dtype.value_or(DType::kFp32);
-  return item;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<LayerOptions> DecodeLayerOptions(const v1::LayerOptions& wire) {
@@ -149,9 +146,8 @@ absl::StatusOr<Op> DecodeItems(const Request& request) {
   Op op;
   op.items.reserve(request.items_size());
   for (const auto& wire : request.items()) {
-    ABSL_ASSIGN_OR_RETURN(auto item, DecodeItem(wire),
-                          In(_, TensorLabel(wire.name(), op.items.size())));
-    op.items.push_back(std::move(item));
+    const absl::Status status = DecodeItem(wire, op.items.emplace_back(wire.name()));
+    if (!status.ok()) return In(status, TensorLabel(wire.name(), op.items.size() - 1));
   }
   return op;
 }

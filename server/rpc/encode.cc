@@ -11,7 +11,7 @@ void EncodeTensor(const Tensor& tensor, v1::Tensor* wire) {
   if (const auto* range = std::get_if<BufferRange>(&tensor.storage)) {
     wire->mutable_buffer()->set_buffer_id(range->id);
     wire->mutable_buffer()->set_offset(range->offset);
-    wire->mutable_buffer()->set_temporary(range->temporary);
+    if (!range->temporary.empty()) wire->mutable_buffer()->set_temporary(range->temporary);
   } else {
     wire->set_data(std::get<absl::Cord>(tensor.storage));
   }

@@ -2,13 +2,17 @@
 
 #include <utf8_validity.h>
 
+#include <algorithm>
 #include <array>
 #include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
+#include "absl/base/no_destructor.h"
 #include "absl/container/inlined_vector.h"
+#include "absl/container/node_hash_map.h"
+#include "absl/synchronization/mutex.h"
 #include "absl/strings/str_join.h"
 #include "core/health.h"
 #include "google/protobuf/io/coded_stream.h"
@@ -105,6 +109,62 @@ WireType WireTypeOf(const Field& field) {
   }
 }
 
+// What the screen needs of a message's type. Asking the descriptors for it, field by field, would
+// take longer than parsing does.
+class Schema {
+ public:
+  struct Rule {
+    const Field* field = nullptr;
+    // Null unless the field is a message.
+    const Schema* message = nullptr;
+    WireType wire = kVarint;
+    Counted counted = kTensors;
+    bool repeated = false;
+    bool packable = false;
+    bool is_string = false;
+    bool is_data = false;
+  };
+
+  static const Schema& Of(const Descriptor& type) {
+    static absl::NoDestructor<absl::node_hash_map<const Descriptor*, Schema>> known;
+    static absl::NoDestructor<absl::Mutex> mutex;
+    const absl::MutexLock lock(*mutex);
+    return Build(type, *known);
+  }
+
+  // Null for an unknown field.
+  const Rule* Find(uint32_t number) const {
+    return number < rules_.size() && rules_[number].field != nullptr ? &rules_[number] : nullptr;
+  }
+  size_t numbers() const { return rules_.size(); }
+
+ private:
+  static const Schema& Build(const Descriptor& type,
+                             absl::node_hash_map<const Descriptor*, Schema>& known) {
+    const auto [entry, is_new] = known.try_emplace(&type);
+    Schema& schema = entry->second;
+    for (int i = 0; is_new && i < type.field_count(); ++i) {
+      const Field& field = *type.field(i);
+      schema.rules_.resize(std::max<size_t>(schema.numbers(), field.number() + 1));
+      schema.rules_[field.number()] = {
+          .field = &field,
+          .message = field.message_type() ? &Build(*field.message_type(), known) : nullptr,
+          .wire = WireTypeOf(field),
+          .counted = CountedAs(field),
+          .repeated = field.is_repeated(),
+          .packable = field.is_packable(),
+          .is_string = field.type() == Field::TYPE_STRING,
+          .is_data = IsTensorData(field)};
+    }
+    return schema;
+  }
+
+  // By the fields' numbers.
+  std::vector<Rule> rules_;
+};
+
+using Rule = Schema::Rule;
+
 class Screener {
  public:
   Screener(google::protobuf::io::ZeroCopyInputStream& bytes, const Limits& limits)
@@ -112,7 +172,7 @@ class Screener {
 
   absl::Status Request(const Descriptor& type, int size) {
     int fields = 0;
-    absl::Status status = Message(type, size, fields);
+    absl::Status status = Message(Schema::Of(type), size, fields);
     if (status.ok() || path_.empty()) return status;
     return In(status, absl::StrJoin(path_.rbegin(), path_.rend(), "."));
   }
@@ -121,12 +181,12 @@ class Screener {
   static absl::Status Malformed() { return Invalid("the request is not a message of its type"); }
 
   // No request's type holds itself, so the recursion is as shallow as the schema.
-  absl::Status Message(const Descriptor& type, int size, int& fields) {
+  absl::Status Message(const Schema& type, int size, int& fields) {
     const auto outer = in_.PushLimit(size);
-    absl::InlinedVector<uint64_t, 16> counts(type.field_count());
+    absl::InlinedVector<uint32_t, 20> counts(type.numbers());
     // The tag of the last field, if that was one float of a tensor.
     uint32_t float_tag = 0;
-    while (in_.BytesUntilLimit() > 0) {
+    for (const int end = in_.CurrentPosition() + size; in_.CurrentPosition() < end;) {
       const uint32_t tag = in_.ReadTagNoLastTag();
       if (tag >> 3 == 0) return Malformed();
       if (tag == float_tag) {
@@ -134,12 +194,12 @@ class Screener {
         continue;
       }
       const auto wire = static_cast<WireType>(tag & 7);
-      const Field* field = type.FindFieldByNumber(static_cast<int>(tag >> 3));
-      const bool data = field != nullptr && field->is_repeated() && IsTensorData(*field);
+      const Rule* rule = type.Find(tag >> 3);
+      const bool data = rule != nullptr && rule->is_data;
       float_tag = data && wire == kFixed32 ? tag : 0;
-      const bool plain = field != nullptr && !data && wire == WireTypeOf(*field);
-      const bool packed = field != nullptr && !data && field->is_packable() && wire == kDelimited;
-      if (!(plain && field->is_repeated()) && ++fields > kMaxFields) {
+      const bool plain = rule != nullptr && !data && wire == rule->wire;
+      const bool packed = rule != nullptr && !data && rule->packable && wire == kDelimited;
+      if (!(plain && rule->repeated) && ++fields > kMaxFields) {
         return absl::ResourceExhaustedError(absl::StrCat(
             "it has over ", kMaxFields, " fields, so most are unknown or are given many times"));
       }
@@ -147,12 +207,12 @@ class Screener {
         ABSL_RETURN_IF_ERROR(Skip(wire));
         continue;
       }
-      uint64_t& count = counts[field->index()];
-      const uint64_t index = count;
-      absl::Status status = packed ? Packed(*field, count) : Value(*field, count, fields);
+      uint32_t& count = counts[tag >> 3];
+      const uint32_t index = count;
+      absl::Status status = packed ? Packed(*rule, count) : Value(*rule, count, fields);
       if (!status.ok()) {
-        path_.emplace_back(field->name());
-        if (field->is_repeated() && !field->is_packable()) {
+        path_.emplace_back(rule->field->name());
+        if (rule->repeated && !rule->packable) {
           absl::StrAppend(&path_.back(), "[", index, "]");
         }
         return status;
@@ -162,39 +222,40 @@ class Screener {
     return absl::OkStatus();
   }
 
-  absl::Status Value(const Field& field, uint64_t& count, int& fields) {
-    if (field.is_repeated()) {
-      ABSL_RETURN_IF_ERROR(Count(field, 1, count));
+  absl::Status Value(const Rule& rule, uint32_t& count, int& fields) {
+    if (rule.repeated) {
+      ABSL_RETURN_IF_ERROR(Count(rule.counted, 1, count));
     }
-    if (field.type() == Field::TYPE_STRING) return String();
-    if (field.type() != Field::TYPE_MESSAGE) return Skip(WireTypeOf(field));
+    if (rule.is_string) return String();
+    if (rule.message == nullptr) return Skip(rule.wire);
     ABSL_ASSIGN_OR_RETURN(const int size, Length());
     int own_fields = 0;
-    return Message(*field.message_type(), size, field.is_repeated() ? own_fields : fields);
+    return Message(*rule.message, size, rule.repeated ? own_fields : fields);
   }
 
-  absl::Status Packed(const Field& field, uint64_t& count) {
+  absl::Status Packed(const Rule& rule, uint32_t& count) {
     ABSL_ASSIGN_OR_RETURN(const int size, Length());
-    if (const WireType wire = WireTypeOf(field); wire != kVarint) {
-      ABSL_RETURN_IF_ERROR(Count(field, size / (wire == kFixed32 ? 4 : 8), count));
+    if (rule.wire != kVarint) {
+      ABSL_RETURN_IF_ERROR(Count(rule.counted, size / (rule.wire == kFixed32 ? 4 : 8), count));
       return in_.Skip(size) ? absl::OkStatus() : Malformed();
     }
     const auto outer = in_.PushLimit(size);
     while (in_.BytesUntilLimit() > 0) {
-      ABSL_RETURN_IF_ERROR(Count(field, 1, count));
+      ABSL_RETURN_IF_ERROR(Count(rule.counted, 1, count));
       ABSL_RETURN_IF_ERROR(Skip(kVarint));
     }
     in_.PopLimit(outer);
     return absl::OkStatus();
   }
 
-  absl::Status Count(const Field& field, uint64_t more, uint64_t& in_message) {
-    const Counted counted = CountedAs(field);
+  // A request has under 2^31 bytes, so no count overflows.
+  absl::Status Count(Counted counted, uint32_t more, uint32_t& in_message) {
     const Bound& bound = kBounds[counted];
     in_message += more;
     in_call_[counted] += more;
     const uint64_t limit = bound.limit != nullptr ? limits_.*bound.limit : bound.fixed;
     if ((bound.per_message ? in_message : in_call_[counted]) <= limit) {
+      if (counted != kHistory) return absl::OkStatus();
       return CheckSessionScalingBytes(in_call_[kHistory] * sizeof(float), limits_);
     }
     return absl::ResourceExhaustedError(

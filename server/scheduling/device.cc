@@ -12,13 +12,6 @@
 #include "server/scheduling/warm_up.h"
 
 namespace fp8d {
-namespace {
-
-// For large calls. With two, one's copies overlap another's kernels. The CPU has one, since its
-// kernels use every core already.
-constexpr size_t kGpuLanes = 2;
-
-}  // namespace
 
 absl::StatusOr<std::vector<std::shared_ptr<Backend>>> OpenBackends(std::string_view spec,
                                                                    int cpu_threads) {
@@ -63,12 +56,35 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Create(const std::shared_ptr<Bac
   device->staging_ = std::make_shared<MemoryPool>(backend, MemorySpace::kStaging,
                                                   limits.max_pinned_bytes, "max_pinned_bytes");
   device->shared_ = std::make_unique<SharedPool>(backend, device->memory_, limits);
-  for (size_t i = 0; i < 2 + (host ? 1 : kGpuLanes); ++i) {
-    ABSL_ASSIGN_OR_RETURN(device->streams_.emplace_back(),
-                          backend->NewStream(i < 2 ? Priority::kUrgent : Priority::kNormal));
-    ABSL_RETURN_IF_ERROR(WarmUp({device->resources(), *device->streams_.back()}));
+  for (const CallClass call_class : {CallClass::kLarge, CallClass::kSmall, CallClass::kWaiting}) {
+    const Priority priority =
+        call_class == CallClass::kLarge ? Priority::kNormal : Priority::kUrgent;
+    auto& streams = device->streams_[static_cast<size_t>(call_class)];
+    while (streams.size() < device->lane_count(call_class)) {
+      ABSL_ASSIGN_OR_RETURN(streams.emplace_back(), backend->NewStream(priority));
+      ABSL_RETURN_IF_ERROR(WarmUp({device->resources(), *streams.back()}));
+    }
   }
   return device;
+}
+
+size_t Device::lane_count(CallClass call_class) const {
+  const bool gpu = !backend_->is_host();
+  auto X = [](const char* n, size_t d) { const char* v = getenv(n); return v ? (size_t)atoi(v) : d; };
+  switch (call_class) {
+    // With two, one's copies overlap another's kernels. The CPU's kernels use every core already.
+    case CallClass::kLarge:
+      return gpu ? 2 : 1;
+    // One thread cannot copy many clients' tensors into pinned memory, and send their results.
+    case CallClass::kSmall:
+      return gpu ? 4 : 1;
+    case CallClass::kWaiting:
+      return 1;
+    // Enough threads to copy chunks faster than gRPC delivers them.
+    case CallClass::kChunk:
+      return X("X_CHUNK", 8);
+  }
+  return 0;
 }
 
 void Device::Trim(absl::Duration idle) const {

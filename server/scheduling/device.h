@@ -1,6 +1,7 @@
 #ifndef FP8D_SERVER_SCHEDULING_DEVICE_H_
 #define FP8D_SERVER_SCHEDULING_DEVICE_H_
 
+#include <array>
 #include <memory>
 #include <string_view>
 #include <vector>
@@ -18,6 +19,12 @@ namespace fp8d {
 absl::StatusOr<std::vector<std::shared_ptr<Backend>>> OpenBackends(std::string_view spec,
                                                                    int cpu_threads);
 
+// Each class of calls has lanes of its own, so that none waits for another's work. kWaiting is for
+// small calls that wait for the system: those that make or free a buffer, or sync the store.
+enum class CallClass : uint8_t { kLarge, kSmall, kWaiting, kChunk };
+inline constexpr std::array kCallClasses = {CallClass::kLarge, CallClass::kSmall,
+                                            CallClass::kWaiting, CallClass::kChunk};
+
 // A back end with its memory pools, and a stream for each lane.
 class Device {
  public:
@@ -29,10 +36,11 @@ class Device {
     return {*backend_, *memory_, backend_->is_host() ? nullptr : staging_.get(), *staging_,
             *shared_};
   }
-  size_t large_lane_count() const { return streams_.size() - 2; }
-  Lane large_lane(size_t index) const { return {resources(), *streams_[index + 2]}; }
-  Lane small_lane() const { return {resources(), *streams_[0]}; }
-  Lane waiting_lane() const { return {resources(), *streams_[1]}; }
+  size_t lane_count(CallClass call_class) const;
+  // Not for chunks, which need no stream.
+  Lane lane(CallClass call_class, size_t index) const {
+    return {resources(), *streams_[static_cast<size_t>(call_class)][index]};
+  }
 
   void Trim(absl::Duration idle) const;
   DeviceStatus status() const;
@@ -43,7 +51,7 @@ class Device {
   std::shared_ptr<MemoryPool> memory_;
   std::shared_ptr<MemoryPool> staging_;
   std::unique_ptr<SharedPool> shared_;
-  std::vector<std::unique_ptr<Stream>> streams_;
+  std::array<std::vector<std::unique_ptr<Stream>>, kCallClasses.size()> streams_;
 };
 
 }  // namespace fp8d

@@ -50,7 +50,7 @@ Dispatcher::Dispatcher(std::vector<std::unique_ptr<Device>> devices, const Limit
   metrics_.SetLimits(limits_.max_sessions, limits_.max_queued_bytes);
   for (size_t i = 0; i < devices_.size(); ++i) {
     schedulers_.push_back(std::make_unique<Scheduler>(
-        devices_[i]->large_lane_count(), limits_.max_queued_bytes,
+        *devices_[i], limits_.max_queued_bytes,
         [this, i](std::span<Task> tasks, size_t lane) { Run(tasks, i, lane); }));
   }
 }
@@ -109,10 +109,7 @@ void Dispatcher::Run(std::span<Task> tasks, size_t device, size_t lane) {
   if (Task& first = *wanted.front(); first.call.chunk) {
     first.outcome = CopyChunk(*first.call.chunk, first.session.get(), own.resources(), limits_);
   } else {
-    const Lane where = first.call_class == CallClass::kSmall     ? own.small_lane()
-                       : first.call_class == CallClass::kWaiting ? own.waiting_lane()
-                                                                 : own.large_lane(lane);
-    auto outcomes = Execute(calls, where, limits_);
+    auto outcomes = Execute(calls, own.lane(first.call_class, lane), limits_);
     for (size_t i = 0; i < wanted.size(); ++i) wanted[i]->outcome = std::move(outcomes[i]);
   }
   Account(wanted, device, start);

@@ -18,8 +18,8 @@ constexpr uint64_t kTaskOverheadBytes = 16 << 10;
 constexpr double kSmallElements = 1 << 20;
 constexpr double kTensorElements = 1 << 14;
 constexpr size_t kMaxBatch = 32;
-// Enough threads to copy chunks faster than gRPC delivers them.
-constexpr size_t kChunkLanes = 4;
+// Of a batch's requests. Copying more takes longer than sharing a launch saves.
+constexpr uint64_t kMaxBatchBytes = 2 << 20;
 
 // The tensor has not been validated, so this counts in floating point.
 double Cost(const Tensor& tensor) {
@@ -89,14 +89,11 @@ Task Scheduler::Turns::Pop() {
   return task;
 }
 
-Scheduler::Scheduler(size_t large_lanes, uint64_t max_bytes, Runner runner)
+Scheduler::Scheduler(const Device& device, uint64_t max_bytes, Runner runner)
     : max_bytes_(max_bytes), runner_(std::move(runner)) {
   const absl::MutexLock lock(mutex_);
-  for (const auto& [call_class, lanes] : {std::pair(CallClass::kLarge, large_lanes),
-                                          {CallClass::kSmall, 1},
-                                          {CallClass::kWaiting, 1},
-                                          {CallClass::kChunk, kChunkLanes}}) {
-    for (size_t lane = 0; lane < lanes; ++lane) {
+  for (const CallClass call_class : kCallClasses) {
+    for (size_t lane = 0; lane < device.lane_count(call_class); ++lane) {
       ClassOf(call_class).idle_lanes.push_back(lane);
       threads_.emplace_back([this, call_class] { Work(call_class); });
     }
@@ -171,7 +168,9 @@ void Scheduler::RunNext(CallClass call_class) {
   const bool together = call_class == CallClass::kSmall || call_class == CallClass::kWaiting;
   const size_t most = together ? kMaxBatch : 1;
   std::vector<Task> tasks;
-  while (tasks.size() < most && !own.ready.empty()) tasks.push_back(own.ready.Pop());
+  for (uint64_t bytes = 0; tasks.size() < most && bytes < kMaxBatchBytes && !own.ready.empty();) {
+    bytes += tasks.emplace_back(own.ready.Pop()).call.bytes;
+  }
   mutex_.unlock();
 
   runner_(tasks, lane);

@@ -17,14 +17,11 @@
 #include "absl/synchronization/mutex.h"
 #include "server/base/clock.h"
 #include "server/messages/operations.h"
+#include "server/scheduling/device.h"
 #include "server/sessions/drain.h"
 #include "server/sessions/session.h"
 
 namespace fp8d {
-
-// Each class of calls has lanes of its own, so that none waits for another's work. kWaiting is for
-// small calls that wait for the system: those that make or free a buffer, or sync the store.
-enum class CallClass : uint8_t { kLarge, kSmall, kWaiting, kChunk };
 
 // `session` may be null.
 CallClass Classify(const Call& call, const Session* session);
@@ -50,9 +47,8 @@ class Scheduler {
   // Sets the outcome of tasks of one class. Large calls and chunks come one at a time.
   using Runner = std::function<void(std::span<Task> tasks, size_t lane)>;
 
-  // Small calls have one lane, and so have the waiting ones.
   // `max_bytes` bounds the requests that wait or run.
-  Scheduler(size_t large_lanes, uint64_t max_bytes, Runner runner);
+  Scheduler(const Device& device, uint64_t max_bytes, Runner runner);
   // Runs what is queued.
   ~Scheduler();
 
@@ -92,7 +88,7 @@ class Scheduler {
   const uint64_t max_bytes_;
   const Runner runner_;
   mutable absl::Mutex mutex_;
-  std::array<Class, 4> classes_ ABSL_GUARDED_BY(mutex_);
+  std::array<Class, kCallClasses.size()> classes_ ABSL_GUARDED_BY(mutex_);
   // For each session with a call that is ready or running, the calls behind that one.
   absl::flat_hash_map<const Session*, std::deque<Task>> behind_ ABSL_GUARDED_BY(mutex_);
   absl::flat_hash_map<std::string, uint64_t> client_bytes_ ABSL_GUARDED_BY(mutex_);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/btree_map.h"
 #include "core/last_step.h"
 #include "server/base/errors.h"
 #include "server/messages/validate.h"
@@ -58,9 +59,10 @@ absl::StatusOr<DelayedScale> ScalingTransaction::Use(std::string_view slot, Form
   return state_.ScaleOf(slot, format, step_);
 }
 
-void ScalingTransaction::Record(std::string_view slot, float amax) {
+Format ScalingTransaction::Record(std::string_view slot, float amax) {
   Entry& entry = recorded_.at(slot);
   entry.amax = std::max(entry.amax, amax);
+  return entry.format;
 }
 
 absl::StatusOr<ScalingChange> ScalingTransaction::Finish() const {
@@ -68,7 +70,7 @@ absl::StatusOr<ScalingChange> ScalingTransaction::Finish() const {
   if (commit_request_) {
     ABSL_RETURN_IF_ERROR(CheckStep());
     Digest amaxes;
-    for (const auto& [slot, entry] : recorded_) amaxes.Add(slot, entry.format, entry.amax);
+    for (const auto& [slot, entry] : absl::btree_map<std::string_view, Entry>(recorded_.begin(), recorded_.end())) amaxes.Add(slot, entry.format, entry.amax);
     digest = uint64_t{*commit_request_} << 32 | amaxes.value();
   }
   if (retry_) {

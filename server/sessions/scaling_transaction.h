@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "absl/container/btree_map.h"
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "core/scaling_state.h"
 #include "server/base/limits.h"
@@ -33,7 +33,8 @@ class ScalingTransaction {
   // The slot's format, or nothing if it is new.
   std::optional<Format> FormatOf(std::string_view slot) const;
 
-  void Record(std::string_view slot, float amax);
+  // Returns the slot's format.
+  Format Record(std::string_view slot, float amax);
 
   // What to apply once the call has succeeded. Fails only for a retry that recorded other amaxes
   // than its original: its buffers have changed.
@@ -58,7 +59,7 @@ class ScalingTransaction {
   const uint64_t step_;
   const std::optional<uint32_t> commit_request_;
   const bool retry_;
-  absl::btree_map<std::string, Entry> recorded_;  // Ordered, for the digest.
+  absl::flat_hash_map<std::string, Entry> recorded_;
   size_t new_slots_ = 0;
   uint64_t new_slot_bytes_ = 0;
 };

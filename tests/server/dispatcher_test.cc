@@ -204,6 +204,9 @@ TEST_F(DispatcherTest, OneClientCannotFillTheQueue) {
 
 TEST_F(DispatcherTest, SmallCallsThatWaitTogetherShareALaunchAndFailAlone) {
   Start();
+  absl::Notification other_lanes;
+  std::vector<std::future<absl::Status>> others(3);
+  for (auto& other : others) other = Occupy({.operations = {op::ComputeScales{}}}, other_lanes);
   auto first = Occupy(TrainingCall(0), release);
   std::vector<std::string> sessions;
   std::vector<std::future<absl::Status>> calls;
@@ -220,12 +223,13 @@ TEST_F(DispatcherTest, SmallCallsThatWaitTogetherShareALaunchAndFailAlone) {
   for (int i = 0; i < 10; ++i) {
     EXPECT_EQ(calls[i].get().code(), i == 3 ? absl::StatusCode::kAborted : absl::StatusCode::kOk);
     const Snapshot state = dispatcher->sessions().Export(sessions[i]).value().state;
-    ASSERT_EQ(state.slots.size(), i == 3 ? 0 : 1);
-    if (i != 3) {
+    EXPECT_EQ(state.slots.size(), i == 3 ? 0 : 1);
+    if (!state.slots.empty()) {
       EXPECT_THAT(state.slots[0].history, testing::ElementsAre(2 << (2 * i)));
     }
   }
   EXPECT_EQ(backend->batches, 2);
+  other_lanes.Notify();
 }
 
 TEST_F(DispatcherTest, LargeCallsTakeTurnsByClientAndHoldUpNoSmallOne) {

@@ -26,12 +26,13 @@ std::string ItemLabel(std::string_view name, size_t index) {
 // An fp32 amax, beside either one E8M0 byte or an fp32 scale and its inverse.
 size_t BytesPerGroup(Granularity granularity) { return granularity == Granularity::kMx ? 5 : 12; }
 
-// The shape of the values that are cast.
-Shape CastShape(const QuantizeItem& item) {
-  Shape shape = item.input.shape;
+// The shape of the values that are cast. `halved` holds it if it is not the input's.
+const Shape& CastShape(const QuantizeItem& item, Shape& halved) {
   const auto* swiglu = std::get_if<SwiGlu>(&item.options.producer);
-  if (swiglu != nullptr && !swiglu->up && !shape.empty()) shape.back() /= 2;
-  return shape;
+  if (swiglu == nullptr || swiglu->up || item.input.shape.empty()) return item.input.shape;
+  halved = item.input.shape;
+  halved.back() /= 2;
+  return halved;
 }
 
 absl::StatusOr<Cost> CostOf(const QuantizeItem& item) {
@@ -57,7 +58,8 @@ absl::StatusOr<Cost> CostOf(const QuantizeItem& item) {
     ABSL_RETURN_IF_ERROR(cost.AddInput("up", *swiglu->up));
   }
 
-  const Shape shape = CastShape(item);
+  Shape halved;
+  const Shape& shape = CastShape(item, halved);
   ABSL_RETURN_IF_ERROR(cost.response.AddPayload(shape, 1));
   if (options.layout == Layout::kBoth) {
     ABSL_RETURN_IF_ERROR(cost.response.AddPayload(shape, 1));
@@ -111,7 +113,7 @@ absl::Status EncodeNorm(const Norm& norm, const TensorView& input, TensorCodec& 
 
 absl::Status Encode(const QuantizeItem& item, TensorCodec& codec, v1::QuantizeItem& to) {
   const QuantizeOptions& options = item.options;
-  to.set_name(item.name);
+  if (!item.name.empty()) to.set_name(item.name);
   to.set_format(ToProto(options.format));
   to.set_granularity(ToProto(options.granularity));
   to.set_pow2(options.pow2);
@@ -138,7 +140,8 @@ absl::Status Encode(const QuantizeItem& item, TensorCodec& codec, v1::QuantizeIt
   }
   ABSL_RETURN_IF_ERROR(codec.Send(item.input, strides, *to.mutable_input()));
 
-  const Shape shape = CastShape(item);
+  Shape halved;
+  const Shape& shape = CastShape(item, halved);
   const std::optional<Gpu>& gpu = item.input.gpu;
   if (options.granularity != Granularity::kTensor) {
     ABSL_RETURN_IF_ERROR(codec.Expect(ScaleShape(shape, options.granularity),
@@ -190,14 +193,14 @@ absl::Status DecodeScales(const v1::QuantizedTensor& from, const std::optional<G
   return absl::OkStatus();
 }
 
-absl::StatusOr<QuantizedTensor> Decode(const v1::QuantizedTensor& from, const QuantizeItem& item,
-                                       TensorCodec& codec) {
-  QuantizedTensor to{.name = item.name,
-                     .granularity = item.options.granularity,
-                     .layout = item.options.layout,
-                     .nonfinite = from.nonfinite(),
-                     .clipped = from.clipped(),
-                     .recast = from.recast()};
+absl::Status Decode(const v1::QuantizedTensor& from, const QuantizeItem& item, TensorCodec& codec,
+                    QuantizedTensor& to) {
+  to.name = item.name;
+  to.granularity = item.options.granularity;
+  to.layout = item.options.layout;
+  to.nonfinite = from.nonfinite();
+  to.clipped = from.clipped();
+  to.recast = from.recast();
   const std::optional<Gpu>& gpu = item.input.gpu;
   ABSL_RETURN_IF_ERROR(DecodeScales(from, gpu, codec, to));
   if (from.has_data()) {
@@ -214,7 +217,7 @@ absl::StatusOr<QuantizedTensor> Decode(const v1::QuantizedTensor& from, const Qu
                      .clipped_share = from.statistics().clipped_share(),
                      .sqnr_db = from.statistics().sqnr_db()};
   }
-  return to;
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -240,7 +243,7 @@ absl::StatusOr<std::vector<QuantizedTensor>> Quantize(ServerBinding& binding, ui
     ABSL_ASSIGN_OR_RETURN(const auto* response, codec.Call(&Stub::Quantize, request));
     ABSL_RETURN_IF_ERROR(CheckResultCount(response->tensors_size(), run.size()));
     for (int i = 0; i < response->tensors_size(); ++i) {
-      ABSL_ASSIGN_OR_RETURN(results[begin + i], Decode(response->tensors(i), run[i], codec));
+      ABSL_RETURN_IF_ERROR(Decode(response->tensors(i), run[i], codec, results[begin + i]));
     }
     return absl::OkStatus();
   };

@@ -33,8 +33,11 @@ std::shared_ptr<Range> Segment::Take(size_t size) {
   for (auto it = free_.begin(); it != free_.end(); ++it) {
     const auto [offset, room] = *it;
     if (room < size) continue;
-    free_.erase(it);
-    if (room > size) free_.emplace(offset + size, room - size);
+    if (auto rest = free_.extract(it++); room > size) {
+      rest.key() += size;
+      rest.mapped() -= size;
+      free_.insert(it, std::move(rest));
+    }
     used_ += size;
     return std::make_shared<Range>(shared_from_this(), offset, size);
   }

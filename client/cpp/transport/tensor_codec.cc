@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <tuple>
 
+#include "absl/strings/str_cat.h"
 #include "client/cpp/tensors/cuda_driver.h"
 #include "client/cpp/tensors/strided.h"
 #include "client/cpp/tensors/wire.h"
@@ -12,7 +13,7 @@ namespace {
 
 // Host tensors up to this size stay inline on every transport, until they add up to the second.
 constexpr size_t kTinyTensorBytes = 16 << 10;
-constexpr size_t kTinyTotalBytes = 1 << 20;
+constexpr size_t kTinyTotalBytes = 256 << 10;
 // Up to here, one message beats the two extra round trips that chunks take.
 constexpr uint64_t kLargestInlineCall = uint64_t{4} << 20;
 
@@ -128,6 +129,9 @@ absl::Status TensorCodec::Expect(const Shape& shape, size_t element_size,
 absl::StatusOr<Tensor> TensorCodec::Receive(const v1::Tensor& from, const std::optional<Gpu>& gpu) {
   const auto dtype = static_cast<DType>(from.dtype());
   Shape shape(from.shape().begin(), from.shape().end());
+  if (Name(dtype) == "unknown") {
+    return absl::DataLossError(absl::StrCat("the server sent the unknown dtype ", from.dtype()));
+  }
   ABSL_ASSIGN_OR_RETURN(const size_t size, ByteSize(shape, ElementSize(dtype)));
   const v1::BufferRange& place = from.buffer();
   if (const auto range = RangeAt(place, size); range != nullptr && range->data() != nullptr) {
@@ -195,10 +199,7 @@ absl::StatusOr<std::shared_ptr<Range>> TensorCodec::Reserve(size_t size,
     return nullptr;
   }
   names_buffers_ = true;
-  ranges_.emplace(std::pair<std::string_view, uint64_t>(range->segment().buffer_id(),
-                                                        range->offset() + range->size()),
-                  range);
-  return range;
+  return ranges_.emplace_back(std::move(range));
 }
 
 absl::StatusOr<std::shared_ptr<Range>> TensorCodec::TakeRange(size_t size,
@@ -257,16 +258,23 @@ bool TensorCodec::MadeRoomAfter(const absl::Status& status) {
 }
 
 void TensorCodec::Retire() {
-  for (const auto& [place, range] : ranges_) range->segment().Retire();
+  for (const auto& range : ranges_) range->segment().Retire();
 }
 
-std::shared_ptr<Range> TensorCodec::RangeAt(const v1::BufferRange& place, size_t size) const {
-  const auto found = ranges_.upper_bound({place.buffer_id(), place.offset()});
-  if (found == ranges_.end()) return nullptr;
-  const auto& [buffer_id, end] = found->first;
-  const bool within = buffer_id == place.buffer_id() && place.offset() >= found->second->offset() &&
-                      size <= end - place.offset();
-  return within ? found->second : nullptr;
+std::shared_ptr<Range> TensorCodec::RangeAt(const v1::BufferRange& place, size_t size) {
+  if (place.buffer_id().empty()) return nullptr;
+  // Outwards from the last one: 0, +1, -1, +2, and so on.
+  for (size_t i = 1; i <= 2 * ranges_.size(); ++i) {
+    const size_t index = i % 2 == 0 ? last_found_ + i / 2 : last_found_ - i / 2;
+    if (index >= ranges_.size()) continue;
+    const Range& range = *ranges_[index];
+    const uint64_t start = place.offset() - range.offset();
+    if (start < range.size() && size <= range.size() - start &&
+        range.segment().buffer_id() == place.buffer_id()) {
+      return ranges_[last_found_ = index];
+    }
+  }
+  return nullptr;
 }
 
 }  // namespace fp8d::client::internal

@@ -3,7 +3,6 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -94,7 +93,7 @@ class TensorCodec {
   bool MadeRoomAfter(const absl::Status& status);
   void Retire();
   // The range that holds this place; null for a buffer of the user's.
-  std::shared_ptr<Range> RangeAt(const v1::BufferRange& place, size_t size) const;
+  std::shared_ptr<Range> RangeAt(const v1::BufferRange& place, size_t size);
 
   ServerBinding& binding_;
   RetryingChannel& channel_;
@@ -107,8 +106,9 @@ class TensorCodec {
   const uint64_t payload_;
   uint64_t inlined_ = 0;
   uint64_t chunked_ = 0;
-  // By buffer and end.
-  std::map<std::pair<std::string_view, uint64_t>, std::shared_ptr<Range>> ranges_;
+  std::vector<std::shared_ptr<Range>> ranges_;
+  // Where RangeAt() starts. Results are received in about the order in which they were expected.
+  size_t last_found_ = 0;
   std::vector<Tensor> scratch_;
   std::vector<Gpu> streams_;
   std::vector<HostCopy> copies_in_;
