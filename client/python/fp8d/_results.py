@@ -100,7 +100,7 @@ class _OnFirstUse:
     """Makes the view for a field that a cast has left out of a `Quantized`'s dict.
 
     The dict has instead the shared memory of a payload, as "_data" or "_transposed", and in
-    "_scalars" the vectors of its batch's scale, scale_inv and amax, and its index in them.
+    "_scalars" what `Framework.scalars` gave for its batch, and its column there.
     """
 
     def __init__(self, name: str) -> None:
@@ -111,8 +111,8 @@ class _OnFirstUse:
             return None
         name, known, torch = self._name, vars(quantized), sys.modules.get("torch")
         if name in _SCALARS:
-            vectors, index = known["_scalars"]
-            view = vectors[_SCALARS.index(name)][index, ...]
+            make, column = known["_scalars"]
+            view = make(_SCALARS.index(name), column)
         elif f"_{name}" not in known:
             return None
         elif torch and torch.is_inference_mode_enabled():
@@ -122,7 +122,7 @@ class _OnFirstUse:
         else:
             framework, dtype = known["_framework"], PAYLOADS[quantized.format]
             shape = quantized.shape if name == "data" else fold(quantized.shape)[::-1]
-            view = framework.export(framework.view(known[f"_{name}"], dtype, shape, 0))
+            view = framework.export(known[f"_{name}"].view(framework, dtype, shape))
         # Of two threads' views, both return the first.
         return known.setdefault(name, view)
 

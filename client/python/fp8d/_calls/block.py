@@ -6,18 +6,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from fp8d._calls.chain import Chain, layer_output, wrong_gradient
+from fp8d._calls.chain import Chain, Plan, layer_output
 from fp8d._calls.linear import Linear
-from fp8d._calls.passes import BlockProducer, Forward
-from fp8d._calls.producers import load_norm, load_swiglu
+from fp8d._calls.producers import Producer, load_norm, load_swiglu
 from fp8d._errors import InvalidArgumentError
-from fp8d._info import LayerInfo
 from fp8d._producers import BLOCK_INPUT, LayerNorm, RMSNorm, SwiGLU
 from fp8d._recovery.handles import KeptPass
 from fp8d._recovery.session_failover import SessionFailover
 from fp8d._results import Parameters
-from fp8d._tensors.frameworks import Array, Framework, TensorLike
+from fp8d._tensors.frameworks import Array, TensorLike
 from fp8d._tensors.types import DType, Spec, Tensor, fold
+from fp8d._transport.tensor_codec import TensorCodec
+from fp8d.v1 import layer_pb2
 
 Part: TypeAlias = Linear | LayerNorm | RMSNorm | SwiGLU
 
@@ -42,10 +42,14 @@ class Block(Chain):
     _IS_BLOCK = True
 
     def __init__(self, failover: SessionFailover, parts: Sequence[Part]) -> None:
-        _check(parts, failover.session.id)
+        if not parts:
+            raise InvalidArgumentError("a block needs at least one part")
+        self._labels = [f"part {i} of the block ({_name(part)})" for i, part in enumerate(parts)]
+        for index, part in enumerate(parts):
+            if fault := _fault(part, parts[:index], failover.session.id):
+                raise InvalidArgumentError(f"{self._labels[index]}: {fault}")
         self.parts = tuple(parts)
         self._layers = [part for part in parts if isinstance(part, Linear)]
-        self._labels = [_label(index, part) for index, part in enumerate(parts)]
         names = [layer.name for layer in self._layers]
         super().__init__(failover, failover.recovery_state.new_handles("the block"), names)
 
@@ -53,7 +57,7 @@ class Block(Chain):
         self, x: TensorLike, *, record: bool = True, keep: bool = True, handle: str | None = None
     ) -> Array:
         """As `Linear.forward`."""
-        return self._forward(x, None, record, keep, handle)
+        return self._forward(self._plan, x, None, record, keep, handle)
 
     def backward(
         self,
@@ -66,69 +70,54 @@ class Block(Chain):
         grad_dtype: object = None,
     ) -> BlockGradients:
         """As `Linear.backward`, for every layer. Norms' gradients are always returned, in FP32."""
-        dx, pairs, _ = self._backward(dy, handle, accumulate, grad_input, grad_weight, grad_dtype)
+        layers = [layer.info for layer in self._layers]
+        options = grad_input, grad_weight, grad_dtype
+        dx, pairs, _ = self._backward(layers, dy, handle, accumulate, *options)
         parts = zip(self.parts, pairs, strict=True)
         return BlockGradients(dx, {part: p for part, p in parts if not isinstance(part, SwiGLU)})
 
     def __repr__(self) -> str:
         return f"<fp8d.Block of {', '.join(map(_name, self.parts))}>"
 
-    def _layer_infos(self) -> list[LayerInfo]:
-        return [layer.info for layer in self._layers]
-
-    def _new_forward(
-        self, source: Tensor, dtype: DType, handle: str, framework: Framework, record: bool
-    ) -> Forward:
+    def _plan(self, source: Tensor, dtype: DType) -> Plan:
         first, spec, widths = self.parts[0], source.spec, []
-        sent: list[str | BlockProducer] = []
-        for part, label in zip(self.parts, self._labels, strict=True):
+        producers: dict[int, Producer] = {}
+        for index, (part, label) in enumerate(zip(self.parts, self._labels, strict=True)):
             if isinstance(part, Linear):
-                sent.append(part.name)
                 spec = layer_output(part.info, spec, dtype)
             else:
-                sent.append(loaded := _load(part, spec, source.spec, label))
-                spec = Spec(dtype, loaded.producer.result_shape(spec.shape))
+                producers[index] = _load(part, spec, source.spec, label)
+                spec = Spec(dtype, producers[index].result_shape(spec.shape))
             widths.append(fold(spec.shape)[1])
-        kept = KeptPass(handle, source.spec, spec, widths, isinstance(first, LayerNorm | RMSNorm))
-        source = source if isinstance(first, Linear) else source.row_major()
-        return Forward(sent, source, kept, framework, record)
 
-    def _checked_gradient(self, output: Spec, grad: Tensor) -> Tensor:
-        """A layer takes a gradient of any type and layout; a norm or a SwiGLU takes its input's."""
-        is_layer = isinstance(self.parts[-1], Linear)
-        if grad.shape != output.shape or not (is_layer or grad.dtype is output.dtype):
-            raise wrong_gradient(self._labels[-1], output, grad)
-        return grad if is_layer else grad.row_major()
+        def write(request: layer_pb2.ForwardRequest, codec: TensorCodec) -> None:
+            (codec.put if isinstance(first, Linear) else codec.put_rows)(source, request.input)
+            for index, part in enumerate(self.parts):
+                if isinstance(part, Linear):
+                    request.block.add(layer=part.name)
+                else:
+                    adds_input = getattr(part, "residual", None) is BLOCK_INPUT
+                    message = request.block.add(residual_from=0 if adds_input else None)
+                    producers[index].write(message, codec)
+
+        ends = isinstance(first, LayerNorm | RMSNorm), not isinstance(self.parts[-1], Linear)
+        return KeptPass(source.spec, spec, widths, self._labels[-1], *ends), write
 
 
-def _load(
-    part: LayerNorm | RMSNorm | SwiGLU, given: Spec, source: Spec, label: str
-) -> BlockProducer:
+def _load(part: LayerNorm | RMSNorm | SwiGLU, given: Spec, source: Spec, label: str) -> Producer:
     if isinstance(part, SwiGLU):
-        return BlockProducer(load_swiglu(part, given, label), False)
+        return load_swiglu(part, given, label)
     if part.residual is None:
-        return BlockProducer(load_norm(part, given, label), False)
+        return load_norm(part, given, label)
     # BLOCK_INPUT is no tensor, so the norm is loaded without it.
     producer = load_norm(replace(part, residual=None), given, label)
     if given != source:
         raise InvalidArgumentError(f"{label}: the residual is {source}, but the input is {given}")
-    return BlockProducer(producer, True)
+    return producer
 
 
 def _name(part: object) -> str:
     return f'layer "{part.name}"' if isinstance(part, Linear) else type(part).__name__
-
-
-def _label(index: int, part: object) -> str:
-    return f"part {index} of the block ({_name(part)})"
-
-
-def _check(parts: Sequence[object], session_id: str) -> None:
-    if not parts:
-        raise InvalidArgumentError("a block needs at least one part")
-    for index, part in enumerate(parts):
-        if fault := _fault(part, parts[:index], session_id):
-            raise InvalidArgumentError(f"{_label(index, part)}: {fault}")
 
 
 def _fault(part: object, before: Sequence[object], session_id: str) -> str | None:

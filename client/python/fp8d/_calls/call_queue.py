@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager
 from typing import TypeVar
 
@@ -36,49 +36,44 @@ class _CallFuture(Future[_Result]):
         return self.started and not self.done()
 
 
-class CallQueue:
-    """Runs calls one at a time and in order, on a thread that starts with the first."""
+def enqueue(queue: Executor, call: Callable[[], _Result], timeout: float | None) -> Future[_Result]:
+    """`queue` has one thread, so that calls run one at a time and in order."""
+    future: _CallFuture[_Result] = _CallFuture()
+    scope = Scope(min(current_scope().expiry, expiry_after(timeout)), future.cancellation)
+    on_stream = _callers_stream()
 
-    def __init__(self) -> None:
-        self._executor = ThreadPoolExecutor(1, "fp8d-submit")
+    # Held by whichever comes first: the call's turn, or its deadline.
+    claimed = threading.Lock()
 
-    def submit(self, call: Callable[[], _Result], timeout: float | None) -> Future[_Result]:
-        future: _CallFuture[_Result] = _CallFuture()
-        scope = Scope(min(current_scope().expiry, expiry_after(timeout)), future.cancellation)
-        on_stream = _callers_stream()
+    def expire() -> None:
+        if claimed.acquire(blocking=False) and future.set_running_or_notify_cancel():
+            future.set_exception(DeadlineExceededError("the call expired before its turn"))
 
-        # Held by whichever comes first: the call's turn, or its deadline.
-        claimed = threading.Lock()
+    timer = None
+    if math.isfinite(scope.expiry):
+        timer = threading.Timer(scope.expiry - time.monotonic(), expire)
+        timer.daemon = True
+        timer.start()
 
-        def expire() -> None:
-            if claimed.acquire(blocking=False) and future.set_running_or_notify_cancel():
-                future.set_exception(DeadlineExceededError("the call expired before its turn"))
+    def run() -> None:
+        if timer:
+            timer.cancel()
+        if not claimed.acquire(blocking=False):
+            return
+        future.started = True
+        try:
+            with scope, on_stream():
+                scope.remaining()
+                result = call()
+        except BaseException as error:
+            if future.set_running_or_notify_cancel():
+                future.set_exception(error)
+        else:
+            if future.set_running_or_notify_cancel():
+                future.set_result(result)
 
-        timer = None
-        if math.isfinite(scope.expiry):
-            timer = threading.Timer(scope.expiry - time.monotonic(), expire)
-            timer.daemon = True
-            timer.start()
-
-        def run() -> None:
-            if timer:
-                timer.cancel()
-            if not claimed.acquire(blocking=False):
-                return
-            future.started = True
-            try:
-                with scope, on_stream():
-                    scope.remaining()
-                    result = call()
-            except BaseException as error:
-                if future.set_running_or_notify_cancel():
-                    future.set_exception(error)
-            else:
-                if future.set_running_or_notify_cancel():
-                    future.set_result(result)
-
-        self._executor.submit(run)
-        return future
+    queue.submit(run)
+    return future
 
 
 def _callers_stream() -> Callable[[], AbstractContextManager[object]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -18,7 +18,7 @@ from fp8d._tensors.enums import FORMATS, GRANULARITIES, LAYOUTS
 from fp8d._tensors.formats import mx_scales, table_shape
 from fp8d._tensors.frameworks import Array, Framework, load
 from fp8d._tensors.types import E8M0, FP32, DType, HostTensor, Shape, Spec, Tensor, fold
-from fp8d._transport.tensor_codec import ITEM_OVERHEAD, TensorCodec, inline_bytes, item_bytes
+from fp8d._transport.tensor_codec import Item, TensorCodec
 from fp8d.v1 import quantize_pb2
 
 _MIN_SCALE, _MAX_SCALE = 2.0**-126, 2.0**126
@@ -63,14 +63,14 @@ CastResult = tuple[dict[str, Any], float, float, float]
 
 
 @dataclass(slots=True)
-class CastReader:
+class _CastReader:
     """What it takes to read a cast's result. It may outlive the call, so it holds no input."""
 
     framework: Framework
     options: CastOptions
     # Of the values that are cast.
     shape: Shape
-    has_residual: bool = False
+    has_residual: bool
     # The payloads' fields, each with its index in the codec's ranges.
     payloads: Sequence[tuple[str, int | None]] = ()
 
@@ -106,84 +106,67 @@ class CastReader:
         return fields | {name: framework.export(table) for name, table in tables.items()}, 0, 0, 0
 
 
-@dataclass(slots=True)
-class Cast:
-    name: str
-    source: Tensor
-    producer: Producer | None
-    reader: CastReader
-    slot: str | None = None
-    # [groups down, groups across].
-    scale: HostTensor | None = None
+def cast(
+    name: str,
+    source: Tensor,
+    framework: Framework,
+    options: CastOptions,
+    producer: Producer | None,
+    slot: str | None,
+    scale: object,
+) -> Item[CastResult]:
+    shape = producer.result_shape(source.shape) if producer else source.shape
+    has_residual = producer is not None and "residual" in producer.operands
+    reader = _CastReader(framework, options, shape, has_residual)
+    if scale is not None and slot is not None:
+        raise InvalidArgumentError(f"{label_of(name)}: scale and delayed cannot be combined")
+    table = (
+        None if scale is None else _load_scale(scale, shape, options.granularity, label_of(name))
+    )
 
-    @property
-    def read(self) -> Callable[[quantize_pb2.QuantizeResponse, int, TensorCodec], CastResult]:
-        return self.reader.read
-
-    @property
-    def _table_sizes(self) -> tuple[int, ...]:
-        """A group's amax, and then its scale and scale_inv or its E8M0 byte."""
-        granularity = self.reader.options.granularity
-        count = math.prod(table_shape(self.reader.shape, granularity))
-        return (4 * count, count) if granularity == "mx" else (4 * count,) * 3
-
-    def sizes(self) -> tuple[int, int]:
-        reader = self.reader
-        up = self.source.nbytes + (self.scale.nbytes if self.scale else 0)
-        down = math.prod(reader.shape) * len(reader.options.payloads) + sum(self._table_sizes)
-        if self.producer:
-            up += sum(tensor.nbytes for tensor in self.producer.operands.values())
-        if reader.has_residual:
-            down += self.source.nbytes
-        names = len(self.name.encode()) + len((self.slot or "").encode())
-        fixed = ITEM_OVERHEAD + names + 6 * inline_bytes(FP32, (0, *self.source.shape))
-        return fixed + up, fixed + down
-
-    def write(self, request: quantize_pb2.QuantizeRequest, codec: TensorCodec) -> None:
-        item, reader = request.items.add(), self.reader
-        options, framework = reader.options, reader.framework
-        if self.slot is None:
-            item.CopyFrom(options.template)
-        else:
-            item.CopyFrom(options.delayed_template)
-            item.delayed.slot = self.slot
-        item.name = self.name
-        codec.put(self.source.row_major() if self.producer else self.source, item.input)
-        if self.scale:
-            codec.put_inline(self.scale.row_major(), item.scale)
-        if self.producer:
-            self.producer.write(item, codec)
-        if reader.has_residual:
-            codec.reserve(item.norm.residual_sum_to, framework, self.source.nbytes)
+    def write(request: quantize_pb2.QuantizeRequest, codec: TensorCodec) -> None:
+        item = request.items.add()
+        item.CopyFrom(options.template if slot is None else options.delayed_template)
+        item.name = name
+        if slot is not None:
+            item.delayed.slot = slot
+        (codec.put_rows if producer else codec.put)(source, item.input)
+        if table:
+            codec.put_inline(table.row_major(), item.scale)
+        if producer:
+            producer.write(item, codec)
+        if has_residual:
+            codec.reserve(item.norm.residual_sum_to, framework, source.nbytes)
         reader.payloads = [
-            (name, codec.reserve(getattr(item, name + "_to"), framework, math.prod(reader.shape)))
-            for name in options.payloads
+            (field, codec.reserve(getattr(item, field + "_to"), framework, math.prod(shape)))
+            for field in options.payloads
         ]
         if options.granularity != "tensor":
-            codec.reserve(item.scales_to, framework, *self._table_sizes)
+            # A group's amax, and then its E8M0 byte or its scale and scale_inv.
+            count = math.prod(table_shape(shape, options.granularity))
+            sizes = (4, 1) if options.granularity == "mx" else (4, 4, 4)
+            codec.reserve(item.scales_to, framework, *(size * count for size in sizes))
+
+    return Item(write, reader.read)
 
 
 def assemble(results: Sequence[CastResult]) -> list[Quantized]:
     """A batch's 0-d tensors share their memory, since each would cost a copy to its device."""
-    vectors: dict[Framework, Sequence[Array]] = {}
+    makers: dict[Framework, object] = {}
     quantized, new, set_field = [], object.__new__, object.__setattr__
     for index, (fields, _, _, _) in enumerate(results):
         if "amax" not in fields:
-            if (framework := fields["_framework"]) not in vectors:
-                vectors[framework] = framework.scalars(list(zip(*results, strict=True))[1:])
-            fields["_scalars"] = vectors[framework], index
+            if (framework := fields["_framework"]) not in makers:
+                makers[framework] = framework.scalars(list(zip(*results, strict=True))[1:])
+            fields["_scalars"] = makers[framework], index
         # A frozen class's constructor is slow enough to show in a batch.
         quantized.append(result := new(Quantized))
         set_field(result, "__dict__", fields)
     return quantized
 
 
-def load_scale(value: object, cast: Cast) -> HostTensor:
-    """A scale that the caller gives, checked and shaped as `cast`'s table."""
-    label, shape = label_of(cast.name), cast.reader.shape
-    granularity = cast.reader.options.granularity
-    if cast.slot is not None:
-        raise InvalidArgumentError(f"{label}: scale and delayed cannot be combined")
+def _load_scale(value: object, shape: Shape, granularity: str, label: str) -> HostTensor:
+    """A scale that the caller gives, checked and shaped as [groups down, groups across]."""
     if granularity == "mx":
         raise InvalidArgumentError(f"{label}: granularity mx cannot take a given scale")
     if isinstance(value, Real):
@@ -202,52 +185,35 @@ def load_scale(value: object, cast: Cast) -> HostTensor:
     return HostTensor(FP32, table.astype(np.float32, copy=False).reshape(groups))
 
 
-class Dequantization:
-    def __init__(self, name: str, quantized: object, dtype: DType) -> None:
-        label = label_of(name)
-        if not isinstance(quantized, Quantized):
-            raise InvalidArgumentError(
-                f"{label}: expected an fp8d.Quantized, got {type(quantized).__name__}"
-            )
-        self._name, self._dtype, self._shape = name, dtype, quantized.shape
-        self._granularity = GRANULARITIES.number(quantized.granularity)
-        self._payload, self._framework = load_payload(quantized, label)
-        self._framework.native_type(dtype)
-        if quantized.granularity == "mx":
-            self._scale_inv = load(quantized.e8m0, f"{label}: e8m0", [E8M0])
-        else:
-            self._scale_inv = load(quantized.scale_inv, f"{label}: scale_inv", [FP32])
-
-    def sizes(self) -> tuple[int, int]:
-        sent = item_bytes(self._name, self._payload, self._scale_inv)
-        return sent, inline_bytes(self._dtype, self._payload.shape)
-
-    def write(self, request: quantize_pb2.DequantizeRequest, codec: TensorCodec) -> None:
-        item = request.items.add(
-            name=self._name, granularity=self._granularity, dtype=self._dtype.number
+def dequantization(name: str, quantized: object, dtype: DType) -> Item[Array]:
+    label = label_of(name)
+    if not isinstance(quantized, Quantized):
+        raise InvalidArgumentError(
+            f"{label}: expected an fp8d.Quantized, got {type(quantized).__name__}"
         )
-        codec.put(self._payload, item.data)
-        codec.put(self._scale_inv.row_major(), item.scale_inv)
-        codec.reserve(item.output_to, self._framework, Spec(self._dtype, self._shape).nbytes)
+    shape, granularity = quantized.shape, GRANULARITIES.number(quantized.granularity)
+    payload, framework = load_payload(quantized, label)
+    framework.native_type(dtype)
+    if quantized.granularity == "mx":
+        scale_inv = load(quantized.e8m0, f"{label}: e8m0", [E8M0])
+    else:
+        scale_inv = load(quantized.scale_inv, f"{label}: scale_inv", [FP32])
 
-    def read(
-        self, response: quantize_pb2.DequantizeResponse, index: int, codec: TensorCodec
-    ) -> Array:
-        return self._framework.export(codec.take(response.tensors[index]).reshape(self._shape))
+    def write(request: quantize_pb2.DequantizeRequest, codec: TensorCodec) -> None:
+        item = request.items.add(name=name, granularity=granularity, dtype=dtype.number)
+        codec.put(payload, item.data)
+        codec.put_rows(scale_inv, item.scale_inv)
+        codec.reserve(item.output_to, framework, Spec(dtype, shape).nbytes)
+
+    def read(response: quantize_pb2.DequantizeResponse, index: int, codec: TensorCodec) -> Array:
+        return framework.export(codec.take(response.tensors[index]).reshape(shape))
+
+    return Item(write, read)
 
 
-@dataclass(slots=True)
-class ScaleQuery:
-    tensor: Tensor
+def scale_query(tensor: Tensor) -> Item[TensorScale]:
+    return Item(lambda request, codec: codec.put(tensor, request.tensors.add()), _read_scale)
 
-    def sizes(self) -> tuple[int, int]:
-        return inline_bytes(self.tensor.dtype, self.tensor.shape), ITEM_OVERHEAD
 
-    def write(self, request: quantize_pb2.ComputeScalesRequest, codec: TensorCodec) -> None:
-        codec.put(self.tensor, request.tensors.add())
-
-    @staticmethod
-    def read(response: quantize_pb2.ComputeScalesResponse, i: int, _: TensorCodec) -> TensorScale:
-        return TensorScale(
-            response.amax[i], response.scale[i], response.scale_inv[i], response.nonfinite[i]
-        )
+def _read_scale(found: quantize_pb2.ComputeScalesResponse, i: int, _: TensorCodec) -> TensorScale:
+    return TensorScale(found.amax[i], found.scale[i], found.scale_inv[i], found.nonfinite[i])

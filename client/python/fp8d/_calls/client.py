@@ -66,7 +66,7 @@ def connect(
     )
     servers = Servers(settings)
     try:
-        return Client(ClientFailover(servers, servers.first(wait)))
+        return Client(ClientFailover(servers, servers.first(wait), None))
     except BaseException:
         servers.close()
         raise

@@ -4,21 +4,13 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict, TypeVar, overload
 
+from fp8d._calls import casts
 from fp8d._calls.batch import Batch, label_of
-from fp8d._calls.call_queue import CallQueue
-from fp8d._calls.casts import (
-    Cast,
-    CastOptions,
-    CastReader,
-    Dequantization,
-    ScaleQuery,
-    assemble,
-    load_scale,
-)
+from fp8d._calls.call_queue import enqueue
 from fp8d._calls.producers import load_producer
 from fp8d._errors import InvalidArgumentError, over_limit
 from fp8d._producers import LayerNorm, RMSNorm, SwiGLU
@@ -38,6 +30,7 @@ from fp8d._tensors.frameworks import (
     whereabouts,
 )
 from fp8d._tensors.types import FLOATS, Tensor, float_type
+from fp8d._transport.tensor_codec import Item
 from fp8d.v1 import quantize_pb2
 
 if TYPE_CHECKING:
@@ -73,7 +66,7 @@ class Endpoint:
 
     def __init__(self, failover: Failover) -> None:
         self._failover = failover
-        self._queue = CallQueue()
+        self._queue = ThreadPoolExecutor(1, "fp8d-submit")
 
     @property
     def address(self) -> str:
@@ -119,7 +112,7 @@ class Endpoint:
         Args:
             timeout: The seconds from now until its deadline.
         """
-        return self._queue.submit(partial(call, *args, **kwargs), timeout)
+        return enqueue(self._queue, partial(call, *args, **kwargs), timeout)
 
     @overload
     def quantize(self, tensors: TensorLike, **options: Unpack[QuantizeOptions]) -> Quantized: ...
@@ -167,51 +160,32 @@ class Endpoint:
 
         `scale`, `delayed`, `norm` and `swiglu` take one value for all tensors or one for each.
         """
-        options = CastOptions(format, granularity, layout, pow2, record, guard, statistics)
-        if (
-            delayed is not None
-            and delayed is not False
-            and isinstance(self._failover, SessionFailover)
-        ):
-            self._failover.drain()
-        return self._quantize(Batch(tensors), options, scale, delayed, norm, swiglu)
-
-    @recovering
-    def _quantize(
-        self,
-        batch: Batch,
-        options: CastOptions,
-        scale: object,
-        delayed: object,
-        norm: object,
-        swiglu: object,
-    ) -> Any:
+        options = casts.CastOptions(format, granularity, layout, pow2, record, guard, statistics)
+        batch, failover, key = Batch(tensors), self._failover, None
         if delayed is True and batch.keys is None:
             raise InvalidArgumentError("delayed=True names slots by keys, so it needs a dict")
         named = batch.keys if delayed is True else None if delayed is False else delayed
-        slots, failover, key = batch.align(named, "delayed"), self._failover, None
-        step = failover.ledger.step if isinstance(failover, SessionFailover) else 0
+        slots = batch.align(named, "delayed")
+        session = failover if named is not None and isinstance(failover, SessionFailover) else None
+        if session:
+            session.drain()
         if scale is norm is swiglu is None and set(map(type, slots)) <= {str, type(None)}:
             key = self._key(batch, options.delayed_template.SerializeToString(), *slots)
-        if (results := failover.binding.repeat(key, step=step)) is None:
-            casts = [
-                self._plan_cast(options, *arguments)
-                for arguments in zip(
-                    batch.names,
-                    batch.values,
-                    slots,
-                    batch.align(scale, "scale"),
-                    batch.align(norm, "norm"),
-                    batch.align(swiglu, "swiglu"),
-                    strict=True,
-                )
-            ]
-            new_request = partial(quantize_pb2.QuantizeRequest, step=step)
-            results = failover.binding.send(new_request, casts, key)
-        if isinstance(failover, SessionFailover) and options.record and named is not None:
-            pairs, number = zip(slots, results, strict=True), options.template.format
-            failover.record(step, [(slot, number, result[-1]) for slot, result in pairs if slot])
-        return batch.rebuild(assemble(results))
+
+        def cast() -> list[casts.CastResult]:
+            step = session.ledger.step if session else 0
+            if (results := failover.binding.repeat(key, step=step)) is None:
+                given = map(batch.align, (scale, norm, swiglu), ("scale", "norm", "swiglu"))
+                plan = partial(self._plan_cast, options)
+                items = list(map(plan, batch.names, batch.values, slots, *given))
+                new_request = partial(quantize_pb2.QuantizeRequest, step=step)
+                results = failover.binding.send(new_request, items, key)
+            if session and record:
+                pairs, number = zip(slots, results, strict=True), options.template.format
+                session.record(step, [(slot, number, result[-1]) for slot, result in pairs if slot])
+            return results
+
+        return batch.rebuild(casts.assemble(failover.run(cast)))
 
     @overload
     def dequantize(self, tensors: Quantized, dtype: object = ...) -> Array: ...
@@ -227,7 +201,7 @@ class Endpoint:
         """Widens payloads on the server to `dtype`: "fp32", "bf16", "fp16" or such a dtype."""
         batch, result_type = Batch(tensors), float_type(dtype)
         items = [
-            Dequantization(self._checked_name(name), value, result_type)
+            casts.dequantization(self._checked_name(name), value, result_type)
             for name, value in zip(batch.names, batch.values, strict=True)
         ]
         return batch.rebuild(self._failover.binding.send(quantize_pb2.DequantizeRequest, items))
@@ -252,7 +226,7 @@ class Endpoint:
         key = self._key(batch, number, bool(pow2))
         if (results := binding.repeat(key)) is None:
             items = [
-                ScaleQuery(self._load(value, label_of(name)))
+                casts.scale_query(self._load(value, label_of(name)))
                 for name, value in zip(batch.names, batch.values, strict=True)
             ]
             new_request = partial(quantize_pb2.ComputeScalesRequest, format=number, pow2=bool(pow2))
@@ -269,22 +243,18 @@ class Endpoint:
 
     def _plan_cast(
         self,
-        options: CastOptions,
+        options: casts.CastOptions,
         name: str,
         value: object,
-        slot: object,
+        slot: Any,
         scale: object,
         norm: object,
         swiglu: object,
-    ) -> Cast:
+    ) -> Item[casts.CastResult]:
         label = label_of(self._checked_name(name))
         framework = framework_of(value, label)
         source = self._load(value, label, framework)
-        cast = Cast(name, source, None, reader := CastReader(framework, options, source.shape))
-        if norm is not None or swiglu is not None:
-            cast.producer = load_producer(norm, swiglu, source.spec, label)
-            reader.shape = cast.producer.result_shape(source.shape)
-            reader.has_residual = "residual" in cast.producer.per_element
+        producer = load_producer(norm, swiglu, source.spec, label)
         if slot is not None:
             if not isinstance(self._failover, SessionFailover):
                 raise InvalidArgumentError("delayed scaling needs a session; see client.session()")
@@ -292,10 +262,8 @@ class Endpoint:
                 raise InvalidArgumentError(
                     f"{label}: delayed scaling needs granularity tensor, not {options.granularity}"
                 )
-            cast.slot = self._checked_slot(slot)
-        if scale is not None:
-            cast.scale = load_scale(scale, cast)
-        return cast
+            self._checked_slot(slot)
+        return casts.cast(name, source, framework, options, producer, slot, scale)
 
     def _load(self, value: object, label: str, framework: Framework | None = None) -> Tensor:
         tensor = load(value, label, FLOATS, framework)

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fp8d._calls.chain import Chain, layer_output
+from fp8d._calls.chain import Chain, Plan, layer_output
 from fp8d._calls.linear import Linear
-from fp8d._calls.passes import Forward, Routing
 from fp8d._errors import InvalidArgumentError
-from fp8d._info import LayerInfo
 from fp8d._recovery.handles import KeptPass
 from fp8d._recovery.session_failover import SessionFailover
 from fp8d._tensors.enums import ACTIVATIONS
-from fp8d._tensors.frameworks import NUMPY, Array, Framework, TensorLike, framework_of, load
+from fp8d._tensors.frameworks import NUMPY, Array, TensorLike, framework_of, load
 from fp8d._tensors.types import DType, Spec, Tensor
+from fp8d._transport.tensor_codec import TensorCodec
+from fp8d.v1 import layer_pb2
 
 _OWNER = "the block of experts"
 _INTEGERS = ("int64", "int32", "int16", "int8", "uint32", "uint16", "uint8")
@@ -75,8 +76,8 @@ class Experts(Chain):
             router_weights: The weight of each choice, in the same shape.
         """
         weights = load(router_weights, f"{_OWNER}: router_weights")
-        routing = Routing(self._activation, _choice_bytes(choices, weights), weights)
-        return self._forward(x, out_dtype, record, keep, handle, routing)
+        plan = partial(self._plan, _choice_bytes(choices, weights), weights)
+        return self._forward(plan, x, out_dtype, record, keep, handle)
 
     def backward(
         self,
@@ -88,22 +89,26 @@ class Experts(Chain):
         grad_dtype: object = None,
     ) -> ExpertsGradients:
         """As `Linear.backward`. The gradient of the router's weights is always returned."""
-        dx, parts, router = self._backward(dy, handle, False, grad_input, grad_weight, grad_dtype)
+        layers = self.gate_up.info, self.down.info
+        options = grad_input, grad_weight, grad_dtype
+        dx, parts, router = self._backward(layers, dy, handle, False, *options)
         return ExpertsGradients(dx, router, *(part.weight for part in parts))
 
     def __repr__(self) -> str:
         return f"<fp8d.Experts of {self.gate_up.name!r} and {self.down.name!r}>"
 
-    def _layer_infos(self) -> list[LayerInfo]:
-        return [self.gate_up.info, self.down.info]
+    def _plan(self, choices: bytes, weights: Tensor, source: Tensor, dtype: DType) -> Plan:
+        def write(request: layer_pb2.ForwardRequest, codec: TensorCodec) -> None:
+            codec.put(source, request.input)
+            experts = request.experts
+            experts.gate_up, experts.down = self._layer_names
+            experts.activation, experts.choices = self._activation, choices
+            codec.note_inline(len(choices))
+            codec.put(weights, experts.router_weights)
 
-    def _new_forward(
-        self, source: Tensor, dtype: DType, handle: str, framework: Framework, record: bool
-    ) -> Forward:
-        gate_and_up = layer_output(self.gate_up.info, source.spec, dtype)
-        widths = gate_and_up.shape[-1], source.shape[-1]
-        kept = KeptPass(handle, source.spec, Spec(dtype, source.shape), widths)
-        return Forward(self._layer_names, source, kept, framework, record)
+        widths = layer_output(self.gate_up.info, source.spec, dtype).shape[-1], source.shape[-1]
+        output = Spec(dtype, source.shape)
+        return KeptPass(source.spec, output, widths, _OWNER, router_weights=weights.spec), write
 
 
 def _choice_bytes(choices: Any, weights: Tensor) -> bytes:

@@ -4,27 +4,20 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from fp8d._calls.chain import Chain, layer_output
-from fp8d._calls.passes import Forward
-from fp8d._errors import (
-    DisplacedError,
-    NoLayerError,
-    NotFoundError,
-    SumsLostError,
-)
+from fp8d._calls.chain import Chain, Plan, layer_output
+from fp8d._errors import DisplacedError, NoLayerError, NotFoundError, SumsLostError
 from fp8d._info import LayerInfo, layer_info
 from fp8d._recovery.failover import recovering
 from fp8d._recovery.handles import Handles, KeptPass
 from fp8d._recovery.session_failover import SessionFailover
 from fp8d._recovery.weights import Weights
 from fp8d._results import Gradients, Parameters
-from fp8d._tensors.frameworks import Array, Framework, TensorLike, export_all, framework_of
-from fp8d._tensors.types import FP32, DType, Shape, Spec, Tensor, float_type
-from fp8d._transport.tensor_codec import TensorCodec, inline_bytes, item_bytes
+from fp8d._tensors.frameworks import Array, Framework, TensorLike, framework_of
+from fp8d._tensors.types import FP32, DType, Spec, Tensor, float_type
+from fp8d._transport.tensor_codec import Item, NewRequest, TensorCodec
 from fp8d.v1 import layer_pb2, run_pb2
 
 
@@ -70,7 +63,7 @@ class Linear(Chain):
             handle: Names the pass, so that several can be in flight. It replaces the last pass of
                 that name, as an unnamed pass does the last unnamed one.
         """
-        return self._forward(x, out_dtype, record, keep, handle)
+        return self._forward(self._plan, x, out_dtype, record, keep, handle)
 
     def backward(
         self,
@@ -91,7 +84,8 @@ class Linear(Chain):
             grad_weight: False skips dW and db.
             grad_dtype: The type of dW and db; the weight's by default. dX has the input's.
         """
-        dx, [layer], _ = self._backward(dy, handle, accumulate, grad_input, grad_weight, grad_dtype)
+        options = grad_input, grad_weight, grad_dtype
+        dx, [layer], _ = self._backward([self.info], dy, handle, accumulate, *options)
         return Gradients(dx, *layer)
 
     @recovering
@@ -102,15 +96,14 @@ class Linear(Chain):
 
         `like` is as in `weights`.
         """
-        framework = self._kind(like)
-        query = GradientsQuery(self.info, framework, float_type(dtype))
+        framework, result_type = self._kind(like), float_type(dtype)
         # A type that cannot be returned must fail before the call clears the sums.
-        framework.native_type(query.dtype)
-        new_request = partial(layer_pb2.FetchGradientsRequest, keep=keep)
+        framework.native_type(result_type)
+        new_request = partial(layer_pb2.FetchGradientsRequest, dtype=result_type.number, keep=keep)
         self._failover.recovery_state.need_sums([self.name])
         self._need_layers()
         try:
-            [sums] = self._failover.binding.send(new_request, [query])
+            _, sums = self._fetch(new_request, "grad_weight", "grad_bias", result_type, framework)
         except (SumsLostError, DisplacedError) as error:
             if isinstance(error, SumsLostError):
                 self._failover.recovery_state.lost_sums[self.name] = str(error)
@@ -120,7 +113,7 @@ class Linear(Chain):
             raise
         if not keep:
             self._failover.recovery_state.sums.discard(self.name)
-        return Parameters(*export_all(framework, sums))
+        return sums
 
     @recovering
     def weights(self, *, like: TensorLike | None = None) -> Parameters:
@@ -130,11 +123,13 @@ class Linear(Chain):
         was last given, or NumPy if there was none.
         """
         framework = self._kind(like)
-        query = WeightsQuery(self.info, framework)
         self._need_layers()
-        [(layer, tensors)] = self._failover.binding.send(layer_pb2.GetWeightsRequest, [query])
-        self.info = layer_info(layer)
-        return Parameters(*export_all(framework, tensors))
+        # Another holder may have changed the weight's type, so there is room for the widest.
+        response, found = self._fetch(
+            layer_pb2.GetWeightsRequest, "weight", "bias", FP32, framework
+        )
+        self.info = layer_info(response.layer)
+        return found
 
     @recovering
     def set_weights(
@@ -152,7 +147,7 @@ class Linear(Chain):
         copy = failover.recovery_state.copy_to_keep(weights)
         new_request = partial(layer_pb2.SetWeightsRequest, layer=self.name)
         with failover.recovery_state.setting(failover.binding, [weights]):
-            [layer] = failover.binding.send(new_request, [weights])
+            [layer] = failover.binding.send(new_request, [weights.item()])
             self._took(layer, weight, copy)
 
     def close(self) -> None:
@@ -167,15 +162,29 @@ class Linear(Chain):
         stack = f" for {info.experts} experts" if info.experts else ""
         return f"<fp8d.Linear {info.name!r} {sizes} {info.recipe}{stack}>"
 
-    def _layer_infos(self) -> list[LayerInfo]:
-        return [self.info]
+    def _plan(self, source: Tensor, dtype: DType) -> Plan:
+        def write(request: layer_pb2.ForwardRequest, codec: TensorCodec) -> None:
+            request.layer = self.name
+            codec.put(source, request.input)
 
-    def _new_forward(
-        self, source: Tensor, dtype: DType, handle: str, framework: Framework, record: bool
-    ) -> Forward:
         output = layer_output(self.info, source.spec, dtype)
-        kept = KeptPass(handle, source.spec, output, output.shape[-1:])
-        return Forward(self.name, source, kept, framework, record)
+        return KeptPass(source.spec, output, output.shape[-1:], self._handles.owner), write
+
+    def _fetch(
+        self, new_request: NewRequest, weight: str, bias: str, dtype: DType, framework: Framework
+    ) -> tuple[Any, Parameters]:
+        """The response, and its two fields that have the shapes of the weight and the bias."""
+        size = Spec(dtype, self.info.weight_shape).nbytes
+
+        def write(request: Any, codec: TensorCodec) -> None:
+            request.layer = self.name
+            codec.reserve(getattr(request, f"{weight}_to"), framework, size)
+            codec.expect(dtype.size * self.info.out_features, 1)
+
+        def read(response: Any, _: int, codec: TensorCodec) -> tuple[Any, Parameters]:
+            return response, Parameters(*codec.take_arrays(framework, response, weight, bias))
+
+        return self._failover.binding.send(new_request, [Item(write, read)])[0]
 
     @recovering
     def _delete(self) -> None:
@@ -186,10 +195,8 @@ class Linear(Chain):
     def _took(
         self, layer: layer_pb2.Layer, weight: TensorLike | None, copy: Weights | None
     ) -> None:
-        self.info, self._framework = (
-            self._failover.recovery_state.updated(layer, copy),
-            self._kind(weight),
-        )
+        self.info = self._failover.recovery_state.updated(layer, copy)
+        self._framework = self._kind(weight)
 
     def _kind(self, like: TensorLike | None) -> Framework:
         return self._framework if like is None else framework_of(like, "like")
@@ -203,69 +210,15 @@ def set_all_weights(failover: SessionFailover, updates: Mapping[Linear, Sequence
     most = binding.limits.max_call_operations
     with recovery_state.setting(binding, weights):
         for start in range(0, len(weights), most):
-            items = [WeightsOperation(each) for each in weights[start:][:most]]
+            items = [_operation(each) for each in weights[start:][:most]]
             for index, result in enumerate(binding.send(run_pb2.RunRequest, items), start):
                 layers[index]._took(result, updates[layers[index]][0], copies[index])
 
 
-@dataclass(slots=True)
-class WeightsOperation:
-    """The same as one of a Run's operations."""
+def _operation(weights: Weights) -> Item[layer_pb2.Layer]:
+    """SetWeights as one of a Run's operations."""
 
-    weights: Weights
+    def write(run: run_pb2.RunRequest, codec: TensorCodec) -> None:
+        weights.write(run.operations.add(set_weights={"layer": weights.layer}).set_weights, codec)
 
-    def sizes(self) -> tuple[int, int]:
-        return self.weights.sizes()
-
-    def write(self, request: run_pb2.RunRequest, codec: TensorCodec) -> None:
-        operation = request.operations.add().set_weights
-        operation.layer = self.weights.layer
-        self.weights.write(operation, codec)
-
-    def read(self, response: run_pb2.RunResponse, index: int, _: TensorCodec) -> layer_pb2.Layer:
-        return response.results[index].set_weights.layer
-
-
-@dataclass(slots=True)
-class _ParameterQuery:
-    """Fetches a tensor in the shape of a layer's weight, and one in the shape of its bias."""
-
-    layer: LayerInfo
-    framework: Framework
-    dtype: DType
-
-    @property
-    def _shape(self) -> Shape:
-        return self.layer.weight_shape
-
-    def sizes(self) -> tuple[int, int]:
-        sent = item_bytes(self.layer.name)
-        tensors = inline_bytes(self.dtype, self._shape) + inline_bytes(self.dtype, self._shape[:1])
-        return sent, sent + tensors
-
-
-class WeightsQuery(_ParameterQuery):
-    def __init__(self, layer: LayerInfo, framework: Framework) -> None:
-        # Another holder may have changed the weight's type, so there is room for the widest.
-        super().__init__(layer, framework, FP32)
-
-    def write(self, request: layer_pb2.GetWeightsRequest, codec: TensorCodec) -> None:
-        request.layer = self.layer.name
-        codec.reserve(request.weight_to, self.framework, Spec(self.dtype, self._shape).nbytes)
-
-    def read(
-        self, response: layer_pb2.GetWeightsResponse, _: int, codec: TensorCodec
-    ) -> tuple[layer_pb2.Layer, list[Tensor | None]]:
-        return response.layer, codec.take_fields(response, "weight", "bias")
-
-
-class GradientsQuery(_ParameterQuery):
-    def write(self, request: layer_pb2.FetchGradientsRequest, codec: TensorCodec) -> None:
-        request.layer, request.dtype = self.layer.name, self.dtype.number
-        size = Spec(self.dtype, self._shape).nbytes
-        codec.reserve(request.grad_weight_to, self.framework, size)
-
-    def read(
-        self, response: layer_pb2.FetchGradientsResponse, _: int, codec: TensorCodec
-    ) -> list[Tensor | None]:
-        return codec.take_fields(response, "grad_weight", "grad_bias")
+    return Item(write, lambda response, index, _: response.results[index].set_weights.layer)

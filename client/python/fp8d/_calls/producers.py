@@ -15,20 +15,15 @@ from fp8d.v1 import layer_pb2, quantize_pb2
 
 @dataclass(slots=True)
 class Producer:
-    """One of the above, checked against its input. Operands are keyed by their proto fields."""
+    """Its operands are keyed by their proto fields."""
 
     # None for SwiGLU.
     norm_kind: quantize_pb2.NormKind | None
     eps: float
-    per_column: dict[str, Tensor]
-    per_element: dict[str, Tensor]
-
-    @property
-    def operands(self) -> dict[str, Tensor]:
-        return self.per_column | self.per_element
+    operands: dict[str, Tensor]
 
     def result_shape(self, shape: Shape) -> Shape:
-        packed = self.norm_kind is None and not self.per_element
+        packed = self.norm_kind is None and not self.operands
         return (*shape[:-1], shape[-1] // 2) if packed else shape
 
     def write(
@@ -40,13 +35,15 @@ class Producer:
             item.norm.kind, item.norm.eps = self.norm_kind, self.eps
         message = item.swiglu if self.norm_kind is None else item.norm
         for field, tensor in self.operands.items():
-            codec.put(tensor.row_major(), getattr(message, field))
+            codec.put_rows(tensor, getattr(message, field))
 
 
-def load_producer(norm: object, swiglu: object, source: Spec, label: str) -> Producer:
-    if norm is not None and swiglu is not None:
+def load_producer(norm: object, swiglu: object, source: Spec, label: str) -> Producer | None:
+    if swiglu is None:
+        return None if norm is None else load_norm(norm, source, label)
+    if norm is not None:
         raise InvalidArgumentError(f"{label}: norm and swiglu cannot be combined")
-    return load_swiglu(swiglu, source, label) if norm is None else load_norm(norm, source, label)
+    return load_swiglu(swiglu, source, label)
 
 
 def load_norm(norm: object, source: Spec, label: str) -> Producer:
@@ -65,9 +62,8 @@ def load_norm(norm: object, source: Spec, label: str) -> Producer:
                 )
     is_layer = isinstance(norm, LayerNorm)
     kind = quantize_pb2.NORM_KIND_LAYER if is_layer else quantize_pb2.NORM_KIND_RMS
-    return Producer(
-        kind, norm.eps, per_column, _load_like(source, "residual", norm.residual, label)
-    )
+    residual = _load_like(source, "residual", norm.residual, label)
+    return Producer(kind, norm.eps, per_column | residual)
 
 
 def load_swiglu(swiglu: object, source: Spec, label: str) -> Producer:
@@ -75,7 +71,7 @@ def load_swiglu(swiglu: object, source: Spec, label: str) -> Producer:
         raise InvalidArgumentError(f"{label}: swiglu must be an fp8d.SwiGLU")
     if swiglu.up is None and fold(source.shape)[1] % 2:
         raise InvalidArgumentError(f"{label}: SwiGLU without up needs an even width, got {source}")
-    return Producer(None, 0.0, {}, _load_like(source, "up", swiglu.up, label))
+    return Producer(None, 0.0, _load_like(source, "up", swiglu.up, label))
 
 
 def _load_like(source: Spec, field: str, value: object, label: str) -> dict[str, Tensor]:

@@ -19,9 +19,8 @@ from fp8d._recovery import scaling_state
 from fp8d._recovery.failover import in_open_step, recovering
 from fp8d._recovery.session_failover import SessionFailover
 from fp8d._recovery.state_backup import StateBackup
-from fp8d._recovery.step_ledger import Observation
+from fp8d._recovery.step_ledger import Seen, observe_request
 from fp8d._tensors.enums import FORMATS
-from fp8d._transport.tensor_codec import INLINE, Capacity
 from fp8d.v1 import run_pb2, session_pb2, tensor_pb2
 
 
@@ -61,7 +60,7 @@ class ScalingCalls(Endpoint):
             return self._step(amaxes)
         observations = self._observations(amaxes or {}, None)
         self._link.settle()
-        self._link.commit({seen.slot: seen.amax for seen in observations if seen.amax < math.inf})
+        self._link.commit({slot: amax for slot, _, amax in observations if amax < math.inf})
         return self._link.open_step()
 
     def refresh(self) -> int:
@@ -77,10 +76,9 @@ class ScalingCalls(Endpoint):
         Without `format`, a slot keeps its own, and a new one gets "e4m3".
         """
         items, step = self._observations(amaxes, format), self._failover.ledger.step
-        new_request = partial(session_pb2.ObserveRequest, step=step)
-        nonfinite = sum(self._failover.binding.send(new_request, items))
-        self._failover.record(step, [item for item in items if item.amax < math.inf])
-        return nonfinite
+        responses = self._failover.binding.call_in_parts(partial(observe_request, step), items)
+        self._failover.record(step, [item for item in items if item[2] < math.inf])
+        return sum(response.nonfinite for response in responses)
 
     def info(self) -> SessionInfo:
         self._failover.drain()
@@ -165,25 +163,21 @@ class ScalingCalls(Endpoint):
                 backup.before_commit(exported, ledger, items)
             if not items:
                 return ledger.enter(binding.call(session_pb2.StepRequest(step=step)).step)
-            most = Capacity(binding.limits).described_items
+            most = binding.capacity.described_items
             # If another holder has committed the step, the last call shows whether it was the same.
             with contextlib.suppress(StaleStepError):
-                binding.send(partial(session_pb2.ObserveRequest, step=step), items[:-most])
+                binding.call_in_parts(partial(observe_request, step), items[:-most])
             run = run_pb2.RunRequest(step=step)
-            observe = run.operations.add().observe
-            for item in items[-most:]:
-                item.write(observe, INLINE)
+            run.operations.add(observe=observe_request(0, items[-most:]))
             run.operations.add().step.SetInParent()
             return ledger.enter(binding.call(run).results[-1].step.step)
 
-    def _observations(
-        self, amaxes: Mapping[str, SupportsFloat], format: str | None
-    ) -> list[Observation]:
+    def _observations(self, amaxes: Mapping[str, SupportsFloat], format: str | None) -> list[Seen]:
         number = tensor_pb2.FORMAT_UNSPECIFIED if format is None else FORMATS.number(format)
-        items = [Observation(self._checked_slot(k), number, float(v)) for k, v in amaxes.items()]
-        for item in items:
-            if -math.inf < item.amax < 0:
-                raise InvalidArgumentError(f'slot "{item.slot}": the amax {item.amax} is negative')
+        items = [(self._checked_slot(k), number, float(v)) for k, v in amaxes.items()]
+        for slot, _, amax in items:
+            if -math.inf < amax < 0:
+                raise InvalidArgumentError(f'slot "{slot}": the amax {amax} is negative')
         return items
 
     def _get(self, **which_slots: Any) -> Any:

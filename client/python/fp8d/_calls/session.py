@@ -25,7 +25,6 @@ from fp8d._recovery.failover import recovering
 from fp8d._recovery.handles import Handles
 from fp8d._recovery.search import open_session
 from fp8d._recovery.session_failover import SessionFailover
-from fp8d._recovery.step_ledger import Observation
 from fp8d._recovery.weights import Weights
 from fp8d._tensors.enums import RECIPES, SCALINGS
 from fp8d._tensors.frameworks import NUMPY, Framework, TensorLike, framework_of
@@ -112,7 +111,7 @@ class Session(ScalingCalls):
         )
         weights, recovery_state = Weights.of(name, weight, bias), self._failover.recovery_state
         copy = recovery_state.copy_to_keep(weights, keep_weights)
-        [layer] = self._failover.binding.send(new_request, [weights])
+        [layer] = self._failover.binding.send(new_request, [weights.item()])
         return self._linear(recovery_state.made(layer, copy), framework_of(weight, name))
 
     @recovering
@@ -176,7 +175,7 @@ class Session(ScalingCalls):
         self._leave()
         failover.replace(server or failover.binding.server, session)
         self._handles.clear()
-        seen = [Observation(slot.name, slot.format, slot.open_amax) for slot in request.state.slots]
+        seen = [(slot.name, slot.format, slot.open_amax) for slot in request.state.slots]
         failover.ledger.record(session.step, seen)
         if server is None:
             failover.displace("no server has answered since the state was loaded")

@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fp8d._calls.trainer import StepRecord
-from fp8d._info import Limits
 from fp8d._recovery.server_slots import Amax
+from fp8d._recovery.step_ledger import observe_request
 from fp8d._tensors.enums import DEVICE_KINDS, FORMATS
-from fp8d._transport.tensor_codec import ITEM_OVERHEAD, Capacity
 from fp8d.v1 import quantize_pb2, run_pb2, session_pb2
 
 # Well under the server's default limit, and enough for any histogram.
@@ -53,26 +52,17 @@ class ObserveBuilder:
         self._requests: list[session_pb2.ObserveRequest] = []
         self._observations: list[quantize_pb2.Observation] = []
 
-    def build(self, amaxes: Sequence[Amax], limits: Limits) -> list[session_pb2.ObserveRequest]:
-        """As few requests as the limits allow, valid until the next call. They carry no step."""
+    def build(self, amaxes: Sequence[Amax], most: int) -> list[session_pb2.ObserveRequest]:
+        """Requests of at most that many amaxes, valid until the next call. They carry no step."""
         if not amaxes:
             return []
         slots, formats, values = zip(*amaxes, strict=True)
-        if (layout := (slots, formats, limits)) != self._layout:
-            self._lay_out(amaxes, Capacity(limits))
+        if (layout := (slots, formats, most)) != self._layout:
+            seen = [(slot, FORMATS.number(format), 0.0) for slot, format, _ in amaxes]
+            parts = (seen[start : start + most] for start in range(0, len(seen), most))
+            self._requests = [observe_request(0, part) for part in parts]
+            self._observations = [o for request in self._requests for o in request.observations]
             self._layout = layout
         for observation, amax in zip(self._observations, values, strict=True):
             observation.amax = amax
         return self._requests
-
-    def _lay_out(self, amaxes: Sequence[Amax], capacity: Capacity) -> None:
-        self._layout, self._requests, self._observations = None, [], []
-        room = count = 0
-        for slot, format, _ in amaxes:
-            size = ITEM_OVERHEAD + len(slot.encode())
-            if size > room or count == capacity.items:
-                self._requests.append(session_pb2.ObserveRequest())
-                room, count = capacity.bytes, 0
-            observations = self._requests[-1].observations
-            self._observations.append(observations.add(slot=slot, format=FORMATS.number(format)))
-            room, count = room - size, count + 1

@@ -271,7 +271,7 @@ class StepSender:
             if ledger.step != record.step:
                 raise StaleStepError("the session was restored at a later step")
             amaxes = record.amaxes + self._slots.amaxes(record.step)
-            requests = self._observe.build(amaxes, binding.limits)
+            requests = self._observe.build(amaxes, binding.capacity.described_items)
             for request in requests[:-1]:
                 request.step = record.step
                 binding.call(request)

@@ -17,7 +17,7 @@ from fp8d._recovery.outage_log import OutageLog
 from fp8d._recovery.search import open_session
 from fp8d._recovery.server_slots import Amax, ServerSlots, merge_open_amaxes
 from fp8d._recovery.session_failover import SessionFailover
-from fp8d._recovery.step_ledger import Observation, Seen
+from fp8d._recovery.step_ledger import Seen
 from fp8d._transport.retrying_channel import Server
 from fp8d._transport.scope import deadline
 from fp8d.v1 import session_pb2, tensor_pb2
@@ -62,7 +62,7 @@ class TrainerLink:
         step, holds = self.last_known_step, self.trainer.holds
         if others := [slot for slot in amaxes if not holds(slot)]:
             unknown = tensor_pb2.FORMAT_UNSPECIFIED
-            self._slots.record(step, [Observation(slot, unknown, amaxes[slot]) for slot in others])
+            self._slots.record(step, [(slot, unknown, amaxes[slot]) for slot in others])
         if recorded := self._slots.amaxes(step):
             merged = {slot: max(amax, amaxes.get(slot, 0.0)) for slot, _, amax in recorded}
             amaxes = {**amaxes, **merged}

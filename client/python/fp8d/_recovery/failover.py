@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import abc
-import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 from fp8d._errors import DisplacedError, DrainingError, NotFoundError, UnavailableError
@@ -102,13 +101,15 @@ class Failover(abc.ABC):
         )
         return ServerBinding(channel, self.settings, session)
 
-    @contextlib.contextmanager
-    def _switch(self, binding: ServerBinding) -> Iterator[None]:
-        """Work starts again when the block has ended, even if it fails."""
+    def _switch(
+        self, binding: ServerBinding, restore: Callable[[ServerBinding], None] | None
+    ) -> None:
+        """Work starts again after `restore`, even if that fails."""
         old, self.binding = self.binding, binding
         try:
             old.release(session_ends=True)
-            yield
+            if restore:
+                restore(binding)
         finally:
             self._displaced, self._saw_drain = None, False
 
@@ -158,9 +159,6 @@ class Failover(abc.ABC):
 class ClientFailover(Failover):
     """Of calls without a session, for which any server will do."""
 
-    def __init__(self, servers: Servers, server: Server) -> None:
-        super().__init__(servers, server, None)
-
     def _is_elsewhere(self, server: Server) -> bool:
         if not self.servers.several:
             return False
@@ -171,5 +169,4 @@ class ClientFailover(Failover):
         willing = self.servers.survey().with_room()
         if not willing:
             raise UnavailableError(cause)
-        with self._switch(self._bind(willing[0], None)):
-            pass
+        self._switch(self._bind(willing[0], None), None)

@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from fp8d._errors import InvalidArgumentError, NotFoundError, StepLostError
 from fp8d._tensors.types import Spec
-from fp8d._transport.tensor_codec import TensorCodec, item_bytes
+from fp8d._transport.server_binding import ServerBinding
 from fp8d.v1 import layer_pb2
 
 
 class KeptPass(NamedTuple):
     """A forward pass, as its backward pass needs to know it."""
 
-    # The server's name for it; empty if nothing was kept.
-    handle: str
     input: Spec
     output: Spec
     # The last dimension of each part's output, which bounds the size of its gradients.
     widths: Sequence[int]
+    # How errors name what gave the output.
+    last_part: str
     starts_with_norm: bool = False
+    # A layer takes a gradient of any type and layout; a norm or a SwiGLU takes its input's.
+    ends_with_producer: bool = False
     # Only for experts.
     router_weights: Spec | None = None
 
@@ -73,16 +74,9 @@ class Handles:
     def forget(self, name: str | None) -> None:
         self._kept.pop(name, None)
 
-
-@dataclass(slots=True)
-class HandleDrop:
-    handle: str
-
-    def sizes(self) -> tuple[int, int]:
-        return item_bytes(self.handle), 0
-
-    def write(self, request: layer_pb2.DropHandlesRequest, _: TensorCodec) -> None:
-        request.handles.append(self.handle)
-
-    def read(self, _response: layer_pb2.DropHandlesResponse, _index: int, _: TensorCodec) -> None:
-        pass
+    def drop(self, binding: ServerBinding, names: Sequence[str | None]) -> None:
+        """Frees these passes on the server, and forgets them."""
+        handles = [self.on_server(name) for name in names]
+        binding.call_in_parts(lambda part: layer_pb2.DropHandlesRequest(handles=part), handles)
+        for name in names:
+            self.forget(name)

@@ -7,6 +7,7 @@ import secrets
 import threading
 import weakref
 from collections.abc import Iterable, Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 
@@ -22,9 +23,8 @@ from fp8d._errors import (
     UnavailableError,
 )
 from fp8d._info import LayerInfo, layer_info
-from fp8d._recovery.handles import HandleDrop, Handles
+from fp8d._recovery.handles import Handles
 from fp8d._recovery.weights import Weights
-from fp8d._tensors.enums import DATA_TYPES, RECIPES, SCALINGS
 from fp8d._transport.retry_budget import RetryBudget
 from fp8d._transport.server_binding import ServerBinding
 from fp8d.v1 import layer_pb2, session_pb2
@@ -35,9 +35,8 @@ _OTHER_HOLDER_SECONDS = 10.0
 
 @dataclass(slots=True)
 class _Layer:
-    info: LayerInfo
-    # The server's name for the weights that this holder last set or saw.
-    weight_id: int
+    # With the weights that this holder last set or saw. It is a copy, which holds no response.
+    info: layer_pb2.Layer
     # Whether it set them, or may have, so that no other holder has a copy.
     written: bool = False
     # Whether to have a copy.
@@ -53,8 +52,7 @@ class RecoveryState:
     """Its methods run within `Failover.run`, or while it finds a server and nothing else runs.
 
     Attributes:
-        lost_layers, lost_sums: By the layers' names. While they are empty, nothing needs a check.
-            Lost sums have the server's message, if it gave one.
+        lost_layers, lost_sums: By the layers' names. Lost sums have the server's message, if any.
         sums: The layers that this holder has accumulated gradients in since it last fetched them.
         counts: By layer, the nonfinite, clipped and recast counts of its last pass, or its block's.
     """
@@ -85,15 +83,14 @@ class RecoveryState:
         """A layer that any holder made. `keep` applies if this holder does not know it yet."""
         self.need_layers(binding, [name])
         layer = self._await_layer(binding, name)
-        self._layers.setdefault(name, _Layer(info := layer_info(layer), layer.weight_id, keep=keep))
-        return info
+        self._layers.setdefault(name, _Layer(deepcopy(layer), keep=keep))
+        return layer_info(layer)
 
     def made(self, layer: layer_pb2.Layer, copy: Weights | None) -> LayerInfo:
-        info = layer_info(layer)
-        self._layers[info.name] = _Layer(info, layer.weight_id, True, copy is not None, copy)
-        self.lost_layers.discard(info.name)
-        self.sums.discard(info.name)
-        return info
+        self._layers[layer.name] = _Layer(deepcopy(layer), True, copy is not None, copy)
+        self.lost_layers.discard(layer.name)
+        self.sums.discard(layer.name)
+        return layer_info(layer)
 
     @contextlib.contextmanager
     def setting(self, binding: ServerBinding, weights: Sequence[Weights]) -> Iterator[None]:
@@ -108,22 +105,22 @@ class RecoveryState:
                 # The server may have taken any of them. It then refuses the old copy by its id.
                 for each in weights:
                     if layer := self._layers.get(each.layer):
-                        layer.copy, layer.written = layer.copy if layer.weight_id else None, True
+                        layer.copy = layer.copy if layer.info.weight_id else None
+                        layer.written = True
             raise
 
     def updated(self, new: layer_pb2.Layer, copy: Weights | None) -> LayerInfo:
-        info = layer_info(new)
         with self._lock:
-            layer = self._layers.setdefault(info.name, _Layer(info, 0))
+            layer = self._layers.setdefault(new.name, _Layer(new))
             if copy and not layer.is_all(copy):
                 # Otherwise another holder has set weights since the last copy was made.
-                current = layer.copy if new.weight_id in (0, layer.weight_id + 1) else None
+                current = layer.copy if new.weight_id in (0, layer.info.weight_id + 1) else None
                 copy = current and copy.over(current)
-            layer.info, layer.weight_id, layer.written, layer.copy = info, new.weight_id, True, copy
-        return info
+            layer.info, layer.written, layer.copy = deepcopy(new), True, copy
+        return layer_info(new)
 
     def weight_id(self, name: str) -> int:
-        return self._layers[name].weight_id
+        return self._layers[name].info.weight_id
 
     def records(self) -> list[layer_pb2.LayerRecord]:
         """For a session that no server has. Any copy may be old, so none matches these ids."""
@@ -167,7 +164,7 @@ class RecoveryState:
                 self.lost_layers.discard(name)
 
     def need_sums(self, names: Iterable[str]) -> None:
-        for name in self.lost_sums.keys() & set(names):
+        for name in self.lost_sums.keys() & names:
             raise StepLostError(
                 self.lost_sums[name]
                 or f'layer "{name}": its accumulated gradients were lost with the server; call '
@@ -177,10 +174,7 @@ class RecoveryState:
     def discard_step(self, binding: ServerBinding) -> None:
         """Frees the holder's passes and sums, and forgets those that were lost."""
         for handles in self._all_handles():
-            drops = [HandleDrop(handles.on_server(name)) for name in handles.names()]
-            binding.send(layer_pb2.DropHandlesRequest, drops)
-            for name in handles.names():
-                handles.forget(name)
+            handles.drop(binding, handles.names())
         for layer in self.sums | set(self.lost_sums):
             # Another holder may have discarded the lost sums, and begun new ones.
             request = layer_pb2.FetchGradientsRequest(
@@ -201,7 +195,7 @@ class RecoveryState:
         if (copy := layer.copy) is None:
             return False
         try:
-            binding.send(partial(_restore_request, layer.info, layer.weight_id), [copy])
+            binding.send(partial(_restore_request, layer.info, layer.info.weight_id), [copy.item()])
         except AlreadyExistsError:
             pass
         except StaleWeightsError:
@@ -216,24 +210,22 @@ class RecoveryState:
         for each in weights:
             layer = self._layers[each.layer]
             # Without a record it is live or deleted, unless its server gave no ids and left none.
-            if layer.is_all(each) and (each.layer in records or not layer.weight_id):
+            if layer.is_all(each) and (each.layer in records or not layer.info.weight_id):
                 with contextlib.suppress(AlreadyExistsError):
-                    binding.send(partial(_restore_request, layer.info, 0), [each])
+                    binding.send(partial(_restore_request, layer.info, 0), [each.item()])
                 self.lost_layers.discard(each.layer)
             self.need_layers(binding, [each.layer])
 
     def _await_layer(self, binding: ServerBinding, name: str) -> layer_pb2.Layer:
         """Gives the holder that has a lost layer's last weights the time to restore it."""
-        known, budget = (
-            self._layers.get(name),
-            RetryBudget(min(_OTHER_HOLDER_SECONDS, self._reconnect)),
-        )
+        known = self._layers.get(name)
+        budget = RetryBudget(min(_OTHER_HOLDER_SECONDS, self._reconnect))
         while True:
             found: session_pb2.GetSessionResponse = binding.call(session_pb2.GetSessionRequest())
             if layer := next((layer for layer in found.layers if layer.name == name), None):
                 return layer
             record = next((record for record in found.lost_layers if record.name == name), None)
-            if record is None and (known is None or known.weight_id):
+            if record is None and (known is None or known.info.weight_id):
                 raise NotFoundError(f'the session has no layer "{name}"')
             newest = not record or (known and known.info.weight_version >= record.weight_version)
             if not (known and known.written and newest):
@@ -246,20 +238,9 @@ class RecoveryState:
             )
 
 
-def _restore_request(info: LayerInfo, weight_id: int) -> layer_pb2.CreateLayerRequest:
+def _restore_request(layer: layer_pb2.Layer, weight_id: int) -> layer_pb2.CreateLayerRequest:
     """With 0 for `weight_id`, the weights are new ones."""
-    options = layer_pb2.LayerOptions(
-        input_scaling=SCALINGS.number(info.input_scaling),
-        weight_scaling=SCALINGS.number(info.weight_scaling),
-        grad_output_scaling=SCALINGS.number(info.grad_output_scaling),
-        fast_output=info.fast_output,
-        fast_grad_input=info.fast_grad_input,
-        fast_grad_weight=info.fast_grad_weight,
-        guard=info.guard,
-    )
-    recipe = RECIPES.number(info.recipe)
-    dtype = DATA_TYPES.number(info.weight_dtype)
-    restore = layer_pb2.LayerRestore(weight_id=weight_id, weight_dtype=dtype)
+    restore = layer_pb2.LayerRestore(weight_id=weight_id, weight_dtype=layer.weight_dtype)
     return layer_pb2.CreateLayerRequest(
-        name=info.name, recipe=recipe, options=options, restore=restore
+        name=layer.name, recipe=layer.recipe, options=layer.options, restore=restore
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import contextlib
 from collections.abc import Iterable
+from functools import partial
 from typing import Protocol
 
 from fp8d._errors import (
@@ -24,7 +25,7 @@ from fp8d._recovery.recovery_state import RecoveryState
 from fp8d._recovery.search import Search, progress
 from fp8d._recovery.servers import Servers, Survey
 from fp8d._recovery.state_backup import StateBackup, is_rebuilt, rebuilt_generation
-from fp8d._recovery.step_ledger import Seen, StepLedger
+from fp8d._recovery.step_ledger import Seen, StepLedger, observe_request
 from fp8d._transport.retrying_channel import Server
 from fp8d.v1 import session_pb2
 
@@ -336,9 +337,9 @@ class SessionLocator(Failover):
         if session.step == self.ledger.step:
             # Another holder may commit the step meanwhile.
             with contextlib.suppress(StaleStepError):
-                binding.send(self.ledger.new_request, self.ledger.observations())
+                observe = partial(observe_request, session.step)
+                binding.call_in_parts(observe, self.ledger.observations())
         self.recovery_state.lose()
         # Together, or a copy that the import left behind would pass for the only one.
         self.session, self._importing, self._acknowledged = session, None, None
-        with self._switch(binding):
-            self.recovery_state.restore(binding)
+        self._switch(binding, self.recovery_state.restore)

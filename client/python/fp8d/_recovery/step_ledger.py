@@ -5,9 +5,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Iterable
-from typing import NamedTuple
 
-from fp8d._transport.tensor_codec import TensorCodec, item_bytes
 from fp8d.v1 import session_pb2, tensor_pb2
 
 # So that their names always fit in a message, beside the call that takes them along.
@@ -17,20 +15,11 @@ _DROPS_PER_CALL = 64
 Seen = tuple[str, tensor_pb2.Format, float]
 
 
-class Observation(NamedTuple):
-    slot: str
-    format: tensor_pb2.Format
-    amax: float
-
-    def sizes(self) -> tuple[int, int]:
-        return item_bytes(self.slot), 0
-
-    def write(self, request: session_pb2.ObserveRequest, _: TensorCodec) -> None:
-        request.observations.add(slot=self.slot, format=self.format, amax=self.amax)
-
-    def read(self, response: session_pb2.ObserveResponse, index: int, _: TensorCodec) -> int:
-        """A call has one count of dropped amaxes, which its first item reports."""
-        return response.nonfinite if index == 0 else 0
+def observe_request(step: int, observations: Iterable[Seen]) -> session_pb2.ObserveRequest:
+    request = session_pb2.ObserveRequest(step=step)
+    for slot, format, amax in observations:
+        request.observations.add(slot=slot, format=format, amax=amax)
+    return request
 
 
 class StepLedger:
@@ -63,13 +52,9 @@ class StepLedger:
         with self._lock:
             return self._amaxes.copy()
 
-    def observations(self) -> list[Observation]:
-        unknown = tensor_pb2.FORMAT_UNSPECIFIED
-        amaxes = self.amaxes().items()
-        return [Observation(slot, self._formats.get(slot, unknown), amax) for slot, amax in amaxes]
-
-    def new_request(self) -> session_pb2.ObserveRequest:
-        return session_pb2.ObserveRequest(step=self.step)
+    def observations(self) -> list[Seen]:
+        formats, unknown = self._formats, tensor_pb2.FORMAT_UNSPECIFIED
+        return [(slot, formats.get(slot, unknown), amax) for slot, amax in self.amaxes().items()]
 
     def enter(self, step: int) -> int:
         with self._lock:

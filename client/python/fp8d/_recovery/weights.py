@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from fp8d._tensors.frameworks import load
 from fp8d._tensors.types import E4M3, FLOATS, Tensor
-from fp8d._transport.tensor_codec import TensorCodec, item_bytes
+from fp8d._transport.tensor_codec import Item, TensorCodec
 from fp8d.v1 import layer_pb2
 
 
@@ -39,8 +39,8 @@ class Weights:
         last = self if self.weight else earlier
         return Weights(self.layer, last.weight, self.bias or earlier.bias, last.scale)
 
-    def sizes(self) -> tuple[int, int]:
-        return item_bytes(self.layer, self.weight, self.bias), item_bytes(self.layer)
+    def item(self) -> Item[layer_pb2.Layer]:
+        return Item(self.write, lambda response, *_: response.layer)
 
     def write(
         self,
@@ -56,11 +56,3 @@ class Weights:
                 request.restore if isinstance(request, layer_pb2.CreateLayerRequest) else request
             )
             target.weight_scale = self.scale
-
-    def read(
-        self,
-        response: layer_pb2.CreateLayerResponse | layer_pb2.SetWeightsResponse,
-        _index: int,
-        _codec: TensorCodec,
-    ) -> layer_pb2.Layer:
-        return response.layer

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import sys
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import Any, Protocol, TypeAlias
 
@@ -41,68 +41,37 @@ class TensorLike(Protocol):
 
 
 class SharedRange(Protocol):
-    """Memory that the server shares. Each view starts `skip` bytes in, and keeps it alive."""
+    """Memory that the server shares."""
 
-    def array(self, dtype: DType, shape: Shape, skip: int) -> HostTensor: ...
-
-    def tensor(self, dtype: DType, shape: Shape, skip: int) -> TorchTensor: ...
-
-
-class Framework(Protocol):
-    """A kind of tensor, on one device."""
-
-    @property
-    def gpu(self) -> int | None:
-        """The index of its CUDA device."""
-
-    def type_name(self, value: Any) -> str:
-        """The name of `value`'s element type, as in DType.library_name."""
-
-    def wrap(self, value: Any, dtype: DType) -> Tensor:
-        """`value` as `dtype`, with no copy."""
-
-    def view(self, extent: SharedRange, dtype: DType, shape: Shape, skip: int) -> Tensor:
-        """A contiguous tensor in shared memory, `skip` bytes into `extent`."""
-
-    def empty(self, dtype: DType, shape: Shape) -> Array:
-        """An ordinary tensor whose elements are not set."""
-
-    def scalars(self, rows: Sequence[Sequence[float]]) -> Sequence[Array]:
-        """An FP32 vector for each row, whose entries become 0-d results."""
-
-    def native_type(self, dtype: DType) -> Any:
-        """The element type of results of `dtype`; raises if there is none."""
-
-    def export(self, tensor: Tensor) -> Array:
-        """Hands `tensor`'s memory to the caller."""
-
-    def narrow(self, values: NDArray[np.float32], dtype: DType) -> Array:
-        """Rounds `values` to nearest even."""
+    def view(self, framework: Framework, dtype: DType, shape: Shape, skip: int = 0) -> Tensor:
+        """A contiguous tensor from byte `skip` on, which keeps the memory alive."""
 
 
 class _NumPy:
     gpu = None
 
     def type_name(self, value: Any) -> str:
+        """The name of `value`'s element type, as in DType.library_name."""
         return str(value.dtype.type.__name__)
 
     def wrap(self, value: Any, dtype: DType) -> Tensor:
+        """`value` as `dtype`, with no copy."""
         array = np.asarray(value)
         if array.dtype != dtype.storage:
             as_given = dtype.storage.newbyteorder(array.dtype.byteorder)
             array = array.view(as_given).astype(dtype.storage, copy=False)
         return HostTensor(dtype, array)
 
-    def view(self, extent: SharedRange, dtype: DType, shape: Shape, skip: int) -> Tensor:
-        return extent.array(dtype, shape, skip)
-
     def empty(self, dtype: DType, shape: Shape) -> Array:
+        """An ordinary tensor whose elements are not set."""
         return np.empty(shape, self.native_type(dtype))
 
-    def scalars(self, rows: Sequence[Sequence[float]]) -> Sequence[Array]:
-        return list(np.array(rows, np.float32))
+    def scalars(self, rows: Sequence[Sequence[float]]) -> Callable[[int, int], Array]:
+        """Returns what makes the 0-d FP32 result for a row and a column."""
+        return lambda row, column: np.array(rows[row][column], np.float32)
 
     def native_type(self, dtype: DType) -> Any:
+        """The element type of results of `dtype`; raises if there is none."""
         if dtype is not BF16:
             return dtype.storage
         try:
@@ -114,21 +83,26 @@ class _NumPy:
         return ml_dtypes.bfloat16
 
     def export(self, tensor: Tensor) -> Array:
+        """Hands `tensor`'s memory to the caller."""
         array = tensor.host().array
         return array.view(self.native_type(BF16)) if tensor.dtype is BF16 else array
 
     def narrow(self, values: NDArray[np.float32], dtype: DType) -> Array:
+        """Rounds `values` to nearest even."""
         with np.errstate(over="ignore"):
             return values.astype(self.native_type(dtype), copy=False)
 
 
 class _PyTorch:
+    """The same for PyTorch's tensors on one device."""
+
     def __init__(self, device: Any) -> None:
         import torch
 
         self._torch = torch
         self._device = device
         self._on_host = device.type == "cpu"
+        # The index of its CUDA device.
         self.gpu: int | None = device.index if device.type == "cuda" else None
 
     def type_name(self, value: Any) -> str:
@@ -139,17 +113,15 @@ class _PyTorch:
         stored = value.view(self._torch.uint8) if dtype.size == 1 else value.resolve_neg()
         return TorchTensor(dtype, stored, self.gpu)
 
-    def view(self, extent: SharedRange, dtype: DType, shape: Shape, skip: int) -> Tensor:
-        return extent.tensor(dtype, shape, skip)
-
     def empty(self, dtype: DType, shape: Shape) -> Array:
         return self._torch.empty(shape, dtype=torch_type(dtype), device=self._device)
 
-    def scalars(self, rows: Sequence[Sequence[float]]) -> Sequence[Array]:
+    def scalars(self, rows: Sequence[Sequence[float]]) -> Callable[[int, int], Array]:
         # One copy to the device serves a whole batch. Each is aligned to 16 bytes, for cuBLASLt.
         together = np.zeros((len(rows), len(rows[0]), 4), np.float32)
         together[..., 0] = rows
-        return self._torch.from_numpy(together).to(self._device).select(2, 0).unbind()
+        vectors = self._torch.from_numpy(together).to(self._device).select(2, 0).unbind()
+        return lambda row, column: vectors[row][column]
 
     def native_type(self, dtype: DType) -> Any:
         return torch_type(dtype)
@@ -168,6 +140,8 @@ class _PyTorch:
         return self._torch.from_numpy(values).to(self._device, self.native_type(dtype))
 
 
+# A kind of tensor, on one device.
+Framework: TypeAlias = _NumPy | _PyTorch
 NUMPY = _NumPy()
 _NUMPY_TYPES = (np.ndarray, np.generic)
 _NUMPY_WHEREABOUTS = attrgetter("ctypes.data", "shape", "strides", "dtype", "dtype.type")
@@ -224,10 +198,6 @@ def whereabouts(values: Sequence[Any]) -> Hashable:
         return tuple(tuple(map(get, values)) for get in getters)
     except RuntimeError:  # A sparse or nested tensor, which `framework_of` refuses.
         return None
-
-
-def export_all(framework: Framework, tensors: Sequence[Tensor | None]) -> list[Array]:
-    return [None if tensor is None else framework.export(tensor) for tensor in tensors]
 
 
 def load(

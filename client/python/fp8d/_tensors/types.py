@@ -75,15 +75,10 @@ class Spec(NamedTuple):
         return f"{self.dtype.name} {list(self.shape)}"
 
 
-class HostTensor:
-    """A NumPy array of `dtype.storage`, with any strides. An input is never written."""
-
-    __slots__ = ("array", "dtype", "shape")
-    gpu = None
-
-    def __init__(self, dtype: DType, array: NDArray[Any]) -> None:
-        self.dtype, self.array = dtype, array
-        self.shape: Shape = array.shape
+class _View:
+    __slots__ = ("dtype", "shape")
+    dtype: DType
+    shape: Shape
 
     @property
     def spec(self) -> Spec:
@@ -91,7 +86,17 @@ class HostTensor:
 
     @property
     def nbytes(self) -> int:
-        return self.array.nbytes
+        return math.prod(self.shape) * self.dtype.size
+
+
+class HostTensor(_View):
+    """A NumPy array of `dtype.storage`, with any strides. An input is never written."""
+
+    __slots__ = ("array",)
+    gpu = None
+
+    def __init__(self, dtype: DType, array: NDArray[Any]) -> None:
+        self.dtype, self.shape, self.array = dtype, array.shape, array
 
     @property
     def address(self) -> int:
@@ -133,24 +138,15 @@ class HostTensor:
         return self.array.astype(np.float32, copy=False)
 
 
-class TorchTensor:
+class TorchTensor(_View):
     """The same for a PyTorch tensor, which stays on its device unless `host` is called."""
 
-    __slots__ = ("dtype", "gpu", "shape", "tensor")
+    __slots__ = ("gpu", "tensor")
 
     def __init__(self, dtype: DType, tensor: Any, gpu: int | None) -> None:
-        self.dtype, self.tensor = dtype, tensor
-        self.shape: Shape = tuple(tensor.shape)
+        self.dtype, self.shape, self.tensor = dtype, tuple(tensor.shape), tensor
         # The index of its CUDA device.
         self.gpu = gpu
-
-    @property
-    def spec(self) -> Spec:
-        return Spec(self.dtype, self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.size
 
     @property
     def address(self) -> int:

@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from fp8d._errors import ResourceExhaustedError, TransportError
-from fp8d._tensors.types import DType, HostTensor, Shape, TorchTensor, torch_type
+from fp8d._tensors.frameworks import NUMPY, Framework
+from fp8d._tensors.types import DType, HostTensor, Shape, Tensor, TorchTensor, torch_type
 from fp8d._transport.mapping import Mapper, Mapping
 
 # A new buffer doubles the arena, within these bounds, unless one tensor needs more.
@@ -86,6 +87,9 @@ class Extent:
     def __array_interface__(self) -> dict[str, object]:
         data = (self.buffer.address + self.offset, False)
         return {"version": 3, "shape": (self.size,), "typestr": "|u1", "data": data}
+
+    def view(self, framework: Framework, dtype: DType, shape: Shape, skip: int = 0) -> Tensor:
+        return (self.array if framework is NUMPY else self.tensor)(dtype, shape, skip)
 
     def array(self, dtype: DType, shape: Shape, skip: int = 0) -> HostTensor:
         """A view from byte `skip` on. Only for host memory."""

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import mmap
 import os
 import socket
 import uuid
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -148,16 +146,17 @@ class Mapper:
             )
 
     def _map(self, buffer_id: str, size: int) -> Mapping:
-        with self._descriptor(buffer_id) as descriptor:
+        descriptor = self._descriptor(buffer_id)
+        try:
             if self.gpu is not None:
                 return CudaMapping(descriptor, size, self.gpu)
-            try:
-                return HostMapping(descriptor, size)
-            except OSError as error:
-                raise TransportError(f"{size} bytes cannot be mapped: {error}") from None
+            return HostMapping(descriptor, size)
+        except OSError as error:
+            raise TransportError(f"{size} bytes cannot be mapped: {error}") from None
+        finally:
+            os.close(descriptor)
 
-    @contextlib.contextmanager
-    def _descriptor(self, buffer_id: str) -> Iterator[int]:
+    def _descriptor(self, buffer_id: str) -> int:
         request = buffer_pb2.HandoverRequest(
             session_id=self.session_id,
             buffer_id=buffer_id,
@@ -180,10 +179,7 @@ class Mapper:
         if not descriptors:
             cause = buffer_pb2.HandoverResponse.FromString(packet).message or "no cause was given"
             raise TransportError(f"{self._path} handed over no descriptor: {cause}")
-        try:
-            yield descriptors[0]
-        finally:
-            os.close(descriptors[0])
+        return descriptors[0]
 
     def _self_test(self, buffer_id: str, mapping: Mapping) -> None:
         """Sends a pattern each way, so that a mapping of the wrong memory gives no results."""

@@ -22,6 +22,7 @@ from fp8d._transport.tensor_codec import (
     INLINE,
     BufferCodec,
     Capacity,
+    InlineSizes,
     Items,
     NewRequest,
     aligned,
@@ -45,9 +46,9 @@ class Network:
         self.chunk_bytes = max(1, min(chunk_bytes, self.capacity.bytes))
 
     def send(self, new_request: NewRequest, session_id: str, items: Items) -> list[Any]:
-        sizes = [item.sizes() for item in items]
+        sizes = [InlineSizes(item, new_request(), self.capacity) for item in items]
         results: list[Any] = []
-        if sum(map(sum, sizes)) > _INLINE_BYTES:
+        if sum(size.sent + size.received for size in sizes) > _INLINE_BYTES:
             try:
                 self._stream(new_request, session_id, items, results)
             except BusyError:
@@ -59,19 +60,14 @@ class Network:
         done = len(results)
         for group, sent, received in self._pack(items[done:], sizes[done:]):
             if max(sent, received) <= self.capacity.bytes:
-                results += self._send_inline(new_request, session_id, group, sent)
+                request = new_request()
+                request.session_id = session_id
+                for item in group:
+                    item.write(request, INLINE)
+                results += INLINE.read(self.channel.call(request, size=sent), group)
             else:
                 self._stream(new_request, session_id, group, results)
         return results
-
-    def _send_inline(
-        self, new_request: NewRequest, session_id: str, items: Items, size: int
-    ) -> list[Any]:
-        request = new_request()
-        request.session_id = session_id
-        for item in items:
-            item.write(request, INLINE)
-        return INLINE.read(self.channel.call(request, size=size), items)
 
     def _stream(
         self, new_request: NewRequest, session_id: str, items: Items, results: list[Any]
@@ -101,16 +97,16 @@ class Network:
         cleanup.callback(ended.requested.set)
         return session_id
 
-    def _pack(self, items: Items, sizes: list[tuple[int, int]]) -> Iterator[tuple[Items, int, int]]:
+    def _pack(self, items: Items, sizes: list[InlineSizes]) -> Iterator[tuple[Items, int, int]]:
         """Cuts `items` into calls, in order, each with the bytes it would send and get inline."""
         capacity = self.capacity
         start = sent = received = 0
-        for index, (up, down) in enumerate(sizes):
-            full = max(sent + up, received + down) > capacity.bytes
+        for index, size in enumerate(sizes):
+            full = max(sent + size.sent, received + size.received) > capacity.bytes
             if (full or index - start == capacity.items) and index > start:
                 yield items[start:index], sent, received
                 start, sent, received = index, 0, 0
-            sent, received = sent + up, received + down
+            sent, received = sent + size.sent, received + size.received
         if items:
             yield items[start:], sent, received
 
@@ -138,14 +134,10 @@ class _Wave(BufferCodec):
         if self._is_tiny(tensor.nbytes):
             self.put_inline(tensor, message)
             return
-        if tensor in self._copied:
-            message.CopyFrom(self._copied[tensor])
-        else:
-            self._copied[tensor] = message
-            self._inputs.append(Piece(self._input_bytes, describe(tensor, message).host().array))
-            message.buffer.offset, message.buffer.uploaded = self._input_bytes, True
-            self._input_bytes += aligned(tensor.nbytes)
-            self._fullness += tensor.nbytes / _WAVE_BYTES
+        self._inputs.append(Piece(self._input_bytes, describe(tensor, message).host().array))
+        message.buffer.offset, message.buffer.uploaded = self._input_bytes, True
+        self._input_bytes += aligned(tensor.nbytes)
+        self._fullness += tensor.nbytes / _WAVE_BYTES
         self._sources.append(message.buffer)
 
     def reserve(self, to: tensor_pb2.BufferRange, framework: Framework, *sizes: int) -> None:
@@ -203,7 +195,7 @@ class _Wave(BufferCodec):
         """May be repeated. Chunks still in flight touch nothing that the caller will see."""
         for chunk in self._chunks:
             chunk.cancel()
-        self._chunks, self._inputs, self._results, self._copied = [], [], {}, {}
+        self._chunks, self._inputs, self._results = [], [], {}
         if self._buffer_id:
             delete = buffer_pb2.DeleteBufferRequest(
                 session_id=self._session_id, buffer_id=self._buffer_id

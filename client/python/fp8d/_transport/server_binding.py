@@ -18,10 +18,10 @@ from fp8d._transport.retrying_channel import RetryingChannel
 from fp8d._transport.settings import Settings
 from fp8d._transport.shared_call import SharedCall
 from fp8d._transport.tensor_codec import Item, Items, NewRequest, aligned
-from fp8d._transport.transfer_buffers import Place, Policy, TransferBuffers, UnsharedError
+from fp8d._transport.transfer_buffers import Place, TransferBuffers, UnsharedError
 from fp8d.v1 import session_pb2
 
-_Request = TypeVar("_Request")
+_Entry = TypeVar("_Entry")
 _Result = TypeVar("_Result")
 
 # Over all the requests that are kept for `repeat`. An item takes about 2 KB.
@@ -38,9 +38,9 @@ class ServerBinding:
         self.limits = channel.limits
         self._channel, self._settings = channel, settings
         self._network = Network(channel, settings.chunk_bytes)
-        self._policy = Policy(channel.server, settings.transport)
+        self.capacity = self._network.capacity
         self._session_id = session.id if session else ""
-        self._buffers = TransferBuffers(channel, self._policy, session)
+        self._buffers = TransferBuffers(channel, settings.transport, session)
         # The least lately used first. A call is taken out while a thread sends it.
         self._kept: OrderedDict[Hashable, SharedCall] = OrderedDict()
         self._kept_items, self._lock = 0, threading.Lock()
@@ -65,11 +65,15 @@ class ServerBinding:
                 )
         return response
 
+    def call_in_parts(
+        self, new_request: Callable[[Sequence[_Entry]], Any], entries: Sequence[_Entry]
+    ) -> list[Any]:
+        """Sends a list of names in as many requests as the limits demand; returns the responses."""
+        most = self.capacity.described_items
+        return [self.call(new_request(entries[i : i + most])) for i in range(0, len(entries), most)]
+
     def send(
-        self,
-        new_request: Callable[[], _Request],
-        items: Sequence[Item[_Request, Any, _Result]],
-        key: Hashable = None,
+        self, new_request: NewRequest, items: Sequence[Item[_Result]], key: Hashable = None
     ) -> list[_Result]:
         """Returns each item's result, however many RPCs that takes.
 
@@ -77,7 +81,7 @@ class ServerBinding:
             key: Keeps the request for `repeat`, if it is the only one and copies no input. The key
                 must settle all that the items write, and their `read` must hold no input.
         """
-        if self._policy.path is None:
+        if self._buffers.path is None:
             return self._network.send(new_request, self._session_id, items)
         return self._with_buffers(self._send_shared, new_request, items, key)
 
@@ -106,7 +110,7 @@ class ServerBinding:
             with contextlib.suppress(UnsharedError):
                 sizes = deque([aligned(size)])
                 [extent] = self._with_buffers(TransferBuffers.allocate, sizes, framework.gpu, True)
-                return framework.export(framework.view(extent, dtype, shape, 0))
+                return framework.export(extent.view(framework, dtype, shape))
         return framework.empty(dtype, shape)
 
     def release(self, *, session_ends: bool = False) -> None:
@@ -127,7 +131,7 @@ class ServerBinding:
         results: list[Any] = []
         try:
             while len(results) < len(items):
-                call = SharedCall(self._channel, self._network.capacity, buffers)
+                call = SharedCall(self._channel, self.capacity, buffers)
                 results += call.send(new_request, items, len(results))
                 if key is not None and len(call.readers) == len(items):
                     self._keep(key, call)
@@ -147,6 +151,6 @@ class ServerBinding:
             if not buffers.hidden:
                 raise
         if self._buffers is buffers:
-            self._buffers = TransferBuffers(self._channel, self._policy, None)
+            self._buffers = TransferBuffers(self._channel, self._settings.transport, None)
             buffers.close(session_ends=True)
         return work(self._buffers, *arguments)

@@ -81,10 +81,7 @@ class SharedCall(BufferCodec):
         size, self.repeats = tensor.nbytes, 0
         if size == 0 or (tensor.gpu is None and self._is_tiny(size)):
             self.put_inline(tensor, message)
-        elif tensor in self._copied:
-            message.CopyFrom(self._copied[tensor])
         else:
-            self._copied[tensor] = message
             [extent] = self._buffers.allocate(deque([aligned(size)]), tensor.gpu)
             message.buffer.buffer_id, message.buffer.offset = extent.buffer.id, extent.offset
             self._used.add(extent.buffer)
@@ -110,7 +107,7 @@ class SharedCall(BufferCodec):
                 for skip in itertools.accumulate(sizes[:-1], initial=0):
                     self._places[extent.buffer.id, extent.offset + skip] = extent, skip, framework
         extent, skip, framework = self._places[place.buffer_id, place.offset]
-        return framework.view(extent, BY_NUMBER[message.dtype], tuple(message.shape[:]), skip)
+        return extent.view(framework, BY_NUMBER[message.dtype], tuple(message.shape[:]), skip)
 
     def _refer(self, tensor: Tensor, message: tensor_pb2.Tensor) -> bool:
         """Names `tensor` where it lies, if that is in an arena and the server takes its strides."""

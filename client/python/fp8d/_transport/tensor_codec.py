@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from google.protobuf.message import Message
 
 from fp8d._info import Limits
-from fp8d._tensors.frameworks import Framework, SharedRange
-from fp8d._tensors.types import BY_NUMBER, DType, HostTensor, Shape, Tensor
+from fp8d._tensors.frameworks import Array, Framework, SharedRange
+from fp8d._tensors.types import BY_NUMBER, HostTensor, Tensor
 from fp8d.v1 import tensor_pb2
 
 # Upper bounds on all that is not elements or names: in a message, in an item and in a tensor.
 _MESSAGE_OVERHEAD = 256
-ITEM_OVERHEAD = 96
+_ITEM_OVERHEAD = 96
 _TENSOR_OVERHEAD = 64
 _DIMENSION_OVERHEAD = 20
 _TENSORS_PER_ITEM = 8
@@ -26,39 +26,24 @@ _TINY_BYTES, _TINY_TOTAL_BYTES = 16 << 10, 256 << 10
 # The server's kernels are fastest at such offsets.
 _ALIGNMENT = 256
 
-_Request_contra = TypeVar("_Request_contra", contravariant=True)
-_Response_contra = TypeVar("_Response_contra", contravariant=True)
-_Result_co = TypeVar("_Result_co", covariant=True)
-
-
-def inline_bytes(dtype: DType, shape: Shape) -> int:
-    """At least what a tensor adds to a message when it travels inline."""
-    return math.prod(shape) * dtype.size + _TENSOR_OVERHEAD + _DIMENSION_OVERHEAD * len(shape)
-
-
-def item_bytes(name: str, *tensors: Tensor | None) -> int:
-    """At least what a named item with these tensors adds to a message."""
-    elements = sum(inline_bytes(tensor.dtype, tensor.shape) for tensor in tensors if tensor)
-    return ITEM_OVERHEAD + len(name.encode()) + elements
+_Result = TypeVar("_Result")
 
 
 def aligned(size: int) -> int:
     return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
-class Item(Protocol[_Request_contra, _Response_contra, _Result_co]):
+@dataclass(slots=True)
+class Item(Generic[_Result]):
     """A part of a call that could as well be sent in a call of its own."""
 
-    def sizes(self) -> tuple[int, int]:
-        """At least what the item adds to a request and to its response, with everything inline."""
-
-    def write(self, request: _Request_contra, codec: TensorCodec, /) -> None: ...
-
-    def read(self, response: _Response_contra, index: int, codec: TensorCodec, /) -> _Result_co:
-        """`index` is the item's place in its call."""
+    # Adds the item to a request. It may be called more than once, for different requests.
+    write: Callable[[Any, TensorCodec], object]
+    # Is given the response, and the item's place in it.
+    read: Callable[[Any, int, TensorCodec], _Result]
 
 
-Items = Sequence[Item[Any, Any, Any]]
+Items = Sequence[Item[Any]]
 # Makes a request as it is before it has items or a session.
 NewRequest = Callable[[], Any]
 
@@ -72,8 +57,9 @@ class Capacity:
         self.items = limits.max_call_tensors
         # Beside buffers, tiny tensors take up to a quarter of a message, and so do descriptions.
         self.tiny_bytes = min(_TINY_TOTAL_BYTES, self.bytes // 4)
-        tensor = _TENSOR_OVERHEAD + _DIMENSION_OVERHEAD * limits.max_rank
-        self.description = ITEM_OVERHEAD + 2 * limits.max_name_bytes + _TENSORS_PER_ITEM * tensor
+        self.tensor = _TENSOR_OVERHEAD + _DIMENSION_OVERHEAD * limits.max_rank
+        names = 2 * limits.max_name_bytes
+        self.description = _ITEM_OVERHEAD + names + _TENSORS_PER_ITEM * self.tensor
         self.described_items = max(1, min(self.items, self.bytes // 4 // self.description))
 
 
@@ -102,11 +88,18 @@ class TensorCodec:
     def put(self, tensor: Tensor, message: tensor_pb2.Tensor) -> None:
         self.put_inline(tensor, message)
 
+    def put_rows(self, tensor: Tensor, message: tensor_pb2.Tensor) -> None:
+        """For an operand that the server takes only in row-major order."""
+        self.put(tensor.row_major(), message)
+
     def put_inline(self, tensor: Tensor, message: tensor_pb2.Tensor) -> None:
         message.data = describe(tensor, message).host().array.tobytes()
 
     def note_inline(self, size: int) -> None:
         """Counts bytes of the request that are no tensor's."""
+
+    def expect(self, size: int, count: int) -> None:
+        """Counts results that get no place: at most this many, with these bytes in all."""
 
     def reserve(self, to: tensor_pb2.BufferRange, framework: Framework, *sizes: int) -> int | None:
         """Chooses a place for results of these sizes, end to end; if untouched, it means inline.
@@ -121,15 +114,38 @@ class TensorCodec:
         array.reshape(-1).view(np.uint8).data[:] = message.data
         return HostTensor(dtype, array)
 
-    def take_fields(self, message: Message, *fields: str) -> list[Tensor | None]:
-        """The results in these fields; None for each that is absent."""
-        return [self.take(getattr(message, f)) if message.HasField(f) else None for f in fields]
+    def take_arrays(self, framework: Framework, message: Message, *fields: str) -> list[Array]:
+        """The results in these fields, for the caller; None for each that is absent."""
+        found = (self.take(getattr(message, f)) if message.HasField(f) else None for f in fields)
+        return [tensor and framework.export(tensor) for tensor in found]
 
     def read(self, response: Message, items: Items) -> list[Any]:
         return [item.read(response, index, self) for index, item in enumerate(items)]
 
 
 INLINE = TensorCodec()
+
+
+class InlineSizes(TensorCodec):
+    """At least what an item adds to a request and to its response, if everything is inline."""
+
+    def __init__(self, item: Item[Any], empty_request: Message, capacity: Capacity) -> None:
+        self._overhead, self.sent, self.received = capacity.tensor, 0, _ITEM_OVERHEAD
+        item.write(empty_request, self)
+        # The response may repeat the request's names.
+        self.sent += (names := empty_request.ByteSize())
+        self.received += names
+
+    def put_inline(self, tensor: Tensor, message: tensor_pb2.Tensor) -> None:
+        self.sent += tensor.nbytes + self._overhead
+
+    put_rows = put_inline
+
+    def expect(self, size: int, count: int) -> None:
+        self.received += size + count * self._overhead
+
+    def reserve(self, to: tensor_pb2.BufferRange, framework: Framework, *sizes: int) -> None:
+        self.expect(sum(sizes), len(sizes))
 
 
 class BufferCodec(TensorCodec):
@@ -140,8 +156,6 @@ class BufferCodec(TensorCodec):
         self._inline_bytes = 0
         # At 1, the call takes no further item. It bounds the memory that a batch needs.
         self._fullness = 0.0
-        # So that a tensor that the call uses twice is copied once.
-        self._copied: dict[Tensor, tensor_pb2.Tensor] = {}
 
     def fill(self, request: Message, items: Items, start: int) -> Items:
         """Writes as many items from `start` on as one call should have, and returns them."""

@@ -12,7 +12,7 @@ from fp8d._routes import TransportChoice
 from fp8d._transport import lease
 from fp8d._transport.arena import Arena, Extent
 from fp8d._transport.mapping import Mapper, handover_path
-from fp8d._transport.retrying_channel import RetryingChannel, Server
+from fp8d._transport.retrying_channel import RetryingChannel
 from fp8d._transport.scope import Cancellation
 from fp8d._transport.settings import AUTO, CUDA_IPC, NETWORK, SHARED_MEMORY
 from fp8d._transport.tensor_codec import aligned
@@ -26,42 +26,28 @@ class UnsharedError(Exception):
     """No shared memory is to be had, and the caller allows the network."""
 
 
-class Policy:
-    """What `connect` was asked for, and what the address allows."""
-
-    def __init__(self, server: Server, wanted: str) -> None:
-        self.wanted = wanted
-        # None if no memory is shared.
-        self.path = None if wanted == NETWORK else handover_path(server.address)
-        self.reason = "the client is on the server's machine"
-        if wanted != AUTO:
-            self.reason = "it was asked for"
-        if wanted != NETWORK and self.path is None:
-            self.reason = f"{server.address} is not a unix: address, so no memory is shared"
-            if wanted != AUTO:
-                raise _refusal(wanted, self.reason)
-        if wanted == CUDA_IPC and not any(device.uuid for device in server.info.devices):
-            raise _refusal(wanted, "the server runs on the cpu, not on a GPU")
-
-    def candidates(self, place: Place) -> tuple[Place, ...]:
-        """The kinds of shared memory to try for a tensor, best first."""
-        if self.path is None:
-            return ()
-        if self.wanted == CUDA_IPC:
-            if place is None:
-                raise _refusal(CUDA_IPC, "the tensor lies in host memory; move it to the GPU")
-            return (place,)
-        return (None,) if place is None or self.wanted == SHARED_MEMORY else (place, None)
-
-
 class TransferBuffers:
-    """One session's arenas. Without a session, it opens a hidden one when needed. Thread-safe."""
+    """One session's arenas. Without a session, it opens a hidden one when needed. Thread-safe.
+
+    Attributes:
+        path: Of the server's handover socket; None if no memory is shared.
+    """
 
     def __init__(
-        self, channel: RetryingChannel, policy: Policy, session: session_pb2.Session | None
+        self, channel: RetryingChannel, wanted: str, session: session_pb2.Session | None
     ) -> None:
-        self._channel = channel
-        self._policy = policy
+        """`wanted` is the transport that `connect` was asked for."""
+        self._channel, self._wanted, server = channel, wanted, channel.server
+        self.path = None if wanted == NETWORK else handover_path(server.address)
+        self._reason = "it was asked for"
+        if wanted == AUTO:
+            self._reason = "the client is on the server's machine"
+        if wanted != NETWORK and self.path is None:
+            self._reason = f"{server.address} is not a unix: address, so no memory is shared"
+            if wanted != AUTO:
+                raise _refusal(wanted, self._reason)
+        if wanted == CUDA_IPC and not any(device.uuid for device in server.info.devices):
+            raise _refusal(wanted, "the server runs on the cpu, not on a GPU")
         self._session = session
         self._lock = threading.Lock()
         self._closed = Cancellation()
@@ -81,7 +67,7 @@ class TransferBuffers:
 
         With `in_place`, only memory that lies there will do. Raises UnsharedError if there is none.
         """
-        for kind in self._policy.candidates(place):
+        for kind in self._candidates(place):
             if in_place and kind != place:
                 continue
             if extents := self._try(sizes, kind):
@@ -95,18 +81,18 @@ class TransferBuffers:
     def choice(self, place: Place) -> TransportChoice:
         """Sets up and tests a transport that has not been used yet."""
         causes: list[str] = []
-        for kind in self._policy.candidates(place):
+        for kind in self._candidates(place):
             if kind not in self._faults:
                 self._try(deque([aligned(1)]), kind)
             if self._faults[kind] is None:
-                reason = self._policy.reason
-                if kind is not None and self._policy.wanted == AUTO:
+                reason = self._reason
+                if kind is not None and self._wanted == AUTO:
                     reason = f"the session is on the same GPU as cuda:{kind}"
                 return TransportChoice(_name(kind), "; ".join(causes) or reason)
-            if self._policy.wanted != AUTO:
+            if self._wanted != AUTO:
                 raise TransportError(self._cause(kind))
             causes.append(self._cause(kind))
-        return TransportChoice(NETWORK, "; ".join(causes) or self._policy.reason)
+        return TransportChoice(NETWORK, "; ".join(causes) or self._reason)
 
     def trim(self) -> bool:
         """Gives back the buffers that hold nothing; returns whether there were any."""
@@ -122,28 +108,35 @@ class TransferBuffers:
             delete = session_pb2.DeleteSessionRequest(session_id=self._session.id)
             self._channel.release(delete)
 
+    def _candidates(self, place: Place) -> tuple[Place, ...]:
+        """The kinds of shared memory to try for a tensor, best first."""
+        if self.path is None:
+            return ()
+        if self._wanted == CUDA_IPC:
+            if place is None:
+                raise _refusal(CUDA_IPC, "the tensor lies in host memory; move it to the GPU")
+            return (place,)
+        return (None,) if place is None or self._wanted == SHARED_MEMORY else (place, None)
+
     def _try(self, sizes: deque[int], kind: Place) -> list[Extent]:
         try:
             extents = (self.arenas.get(kind) or self._add_arena(kind)).allocate(sizes)
         except (TransportError, ResourceExhaustedError) as error:
             self._faults[kind] = str(error)
-            if self._policy.wanted != AUTO:
+            if self._wanted != AUTO:
                 raise TransportError(self._cause(kind)) from None
             return []
         self._faults[kind] = None
         return extents
 
     def _add_arena(self, kind: Place) -> Arena:
-        assert self._policy.path is not None
+        assert self.path is not None
         with self._lock:
-            self._session = self._session or self._open_hidden_session()
-            mapper = Mapper(self._channel, self._policy.path, self._session, kind)
+            if self._session is None:
+                self._session = lease.open_transfer_session(self._channel, self._closed)
+                weakref.finalize(self, self._closed.requested.set)
+            mapper = Mapper(self._channel, self.path, self._session, kind)
             return self.arenas.setdefault(kind, Arena(mapper))
-
-    def _open_hidden_session(self) -> session_pb2.Session:
-        session = lease.open_transfer_session(self._channel, self._closed)
-        weakref.finalize(self, self._closed.requested.set)
-        return session
 
     def _cause(self, kind: Place) -> str:
         return str(_refusal(_name(kind), self._faults[kind]))
