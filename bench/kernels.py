@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import statistics
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from bench.casts import Casts
 from bench.operations import FP8, Inputs, Operation
 from bench.report import Row, Table
-from bench.timing import median_seconds, precompile, replayer
+from bench.timing import Work, median_seconds, precompile, replayer, turns
 
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 # The inputs of one timing add up to at least this, so that none is still in the cache.
@@ -67,16 +68,21 @@ def measure(case: Case, rate: float, peers: bool) -> Row:
     casts.finish()
     check(operation, casts.results(count - 1), operation.formula(sets[-1]))
 
-    def micros(work: Callable[[], object], repeats: int = 15) -> float:
-        return median_seconds(replayer(work, device), device, repeats) / count * 1e6
-
-    ours = micros(casts.run_each)
-    casts.finish()
-    eager = compiled = None
+    works: dict[str, Work] = {"ours": casts.run_each}
+    eager = None
     if peers:
         function = case.compiled()
-        eager = micros(lambda: [operation.formula(inputs) for inputs in sets], repeats=3)
-        compiled = micros(lambda: [function(inputs) for inputs in sets])
+        works["compiled"] = lambda: [function(inputs) for inputs in sets]
+        plain = replayer(lambda: [operation.formula(inputs) for inputs in sets], device)
+        eager = median_seconds(plain, device, repeats=3) / count * 1e6
+    # They take turns, since a GPU's clocks follow what it has just run.
+    replays = {name: replayer(work, device) for name, work in works.items()}
+    seconds: dict[str, list[float]] = {name: [] for name in works}
+    for name in turns(list(works), rounds=5):
+        seconds[name].append(median_seconds(replays[name], device, repeats=5))
+    casts.finish()
+    micros = {name: statistics.median(each) / count * 1e6 for name, each in seconds.items()}
+    ours, compiled = micros["ours"], micros.get("compiled")
     moved = case.rows * case.cols * operation.floor_bytes(size)
     return {
         "Operation": operation.name,

@@ -21,8 +21,8 @@ if(FP8D_CUDA)
     cuda/cast_training.cu cuda/cast_tiles.cu cuda/cast_rows.cu cuda/cast_flat.cu
     cuda/dense_rows.cu cuda/dense_tiles.cu cuda/convert.cu cuda/moments.cu cuda/norm_gradient.cu
     cuda/grouped_cast.cu cuda/repack.cu cuda/rope.cu cuda/routing.cu cuda/short_columns.cu
-    cuda/statistics.cu cuda/backend.cc cuda/launches.cc cuda/matmul.cc cuda/shared_memory.cc
-    cuda/stream.cc $<TARGET_OBJECTS:fp8d_kernels_hopper>)
+    cuda/statistics.cu cuda/backend.cc cuda/cast_launches.cc cuda/launches.cc cuda/matmul.cc
+    cuda/shared_memory.cc cuda/sibling_launches.cc cuda/stream.cc $<TARGET_OBJECTS:fp8d_kernels_hopper>)
   target_compile_options(fp8d_kernels_cuda PRIVATE $<$<COMPILE_LANGUAGE:CUDA>:-Xfatbin=-compress-all,-compress-mode=size>)
   target_link_libraries(fp8d_kernels_cuda PRIVATE
     fp8d_shared_memory CUDA::cudart_static absl::status_macros absl::strings ${CMAKE_DL_LIBS})

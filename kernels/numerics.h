@@ -58,7 +58,8 @@ FP8D_INLINE float FloorToPow2(float scale) { return FloatOf(BitsOf(scale) & kInf
 
 // The biased exponent of amax / MaxValue(), rounded up.
 FP8D_INLINE uint8_t E8m0FromAmax(float amax, Format format) {
-  const float inverse_max = WithFormat(format, [](auto known) { return 1.0f / MaxValue(known.value); });
+  const float inverse_max =
+      WithFormat(format, [](auto known) { return 1.0f / MaxValue(known.value); });
   return static_cast<uint8_t>((BitsOf(amax * inverse_max) + 0x7FFFFF) >> 23);
 }
 
@@ -76,7 +77,8 @@ FP8D_INLINE float ScaleFromAmax(float amax, ScaleRule rule) {
   if (rule.e8m0) return FloatOf((254U - E8m0FromAmax(amax, rule.format)) << 23);
   // The rule is fp32(F / max(amax, 1e-12)) in fp64. Above the floor, one fp32 division gives the
   // same bits, and 1e-12f is the last fp32 value below the floor.
-  const float at_floor = WithFormat(rule.format, [](auto known) { return static_cast<float>(MaxValue(known.value) / 1e-12); });
+  const float at_floor = WithFormat(
+      rule.format, [](auto known) { return static_cast<float>(MaxValue(known.value) / 1e-12); });
   const float quotient = MaxValue(rule.format) / (amax > 1e-12f ? amax : 1.0f);
   float scale = (amax > 1e-12f ? quotient : at_floor) * FloatOf((127U - rule.margin) << 23);
   scale = scale < kMinScale ? kMinScale : scale;

@@ -177,7 +177,7 @@ class Caster {
   // Of `count` groups along a row. Table by table, so that the loops vectorize.
   void WriteEntries(int64_t row, int64_t col, int64_t count) const {
     const auto write = [&, stride = target_.layout.across_stride](auto* table, const float* from,
-                                                                 auto entry) {
+                                                                  auto entry) {
       if (table == nullptr) return;
       table += target_.layout.Index(row, col);
       from += layout_.Index(row, col);

@@ -209,7 +209,8 @@ SpanTally CastAs(const Element* values, int64_t count, Scales scale, float max_s
 template <typename Element, typename Scales>
 SpanTally CastWith(const Element* values, int64_t count, Scales scale, float max_scale,
                    Format format, uint8_t* to) {
-  return WithFormat(format, [&](auto known) { return CastAs<known()>(values, count, scale, max_scale, to); });
+  return WithFormat(
+      format, [&](auto known) { return CastAs<known()>(values, count, scale, max_scale, to); });
 }
 
 SpanTally Cast(SpanValues values, int64_t count, float scale, Format format, uint8_t* to) {

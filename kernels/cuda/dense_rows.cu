@@ -12,6 +12,55 @@ enum class Sink { kTensor, kRow, k1x128, kMx, kWide };
 // In the order of Sink.
 constexpr Group kSinkGroups[] = {kTensorGroup, kRowGroup, k1x128Group, kMxGroup, kTensorGroup};
 
+// A small tensor's time is the sum of one thread's waits. The two below make those overlap.
+
+// A thread's one vector of each input, with all the loads started at once.
+class LoadedVector : public WholeRowPart<1> {
+ public:
+  using Bf16s = Vec<DType::kBf16>;
+
+  FP8D_DEVICE LoadedVector(const Source& source, uint32_t row, uint32_t col)
+      : Footprint(0, 0, row, col), source_(source) {
+    const auto load = [](const void* data, int64_t index, bool read_again) {
+      return cuda::Load<DType::kBf16, true>(data, index, data != nullptr ? kVec : 0,
+                                            CachePolicy::For(read_again));
+    };
+    input_ = load(source.input.data, Index(0, source.input.pitch), false);
+    second_ = load(source.second.data, Index(0, source.second.pitch), false);
+    weight_ = load(source.weight.data, col, true);
+    bias_ = load(source.bias.data, col, true);
+  }
+
+  FP8D_DEVICE void Load(const Rows<const void>& matrix, CachePolicy, Bf16s (&vecs)[1]) const {
+    vecs[0] = &matrix == &source_.input ? input_ : second_;
+  }
+  template <DType kType>
+  FP8D_DEVICE Vec<kType> LoadColumns(const void* vector, int v) const {
+    if constexpr (kType == DType::kBf16) {
+      return vector == source_.weight.data ? weight_ : bias_;
+    } else {
+      return Footprint::LoadColumns<kType>(vector, v);
+    }
+  }
+
+ private:
+  const Source& source_;
+  Bf16s input_;
+  Bf16s second_;
+  Bf16s weight_;
+  Bf16s bias_;
+};
+
+// Brings each line of the task into the constant cache. The test only keeps the reads alive.
+FP8D_DEVICE void Prefetch(const CastTask& task) {
+  uint32_t any = 0;
+#pragma unroll
+  for (uint32_t i = 0; i < sizeof task / 4; i += 16) {
+    any |= reinterpret_cast<const uint32_t*>(&task)[i] ^ i;
+  }
+  if (any == 0) __nanosleep(1);
+}
+
 template <DType kType, Producer kProducer, Sink kSink, int kCount, bool kLoops = false>
 __global__ void __launch_bounds__(kMaxThreads)
     CastDenseRows(const __grid_constant__ Batch<CastTask> batch) {
@@ -38,29 +87,16 @@ __global__ void __launch_bounds__(kMaxThreads)
     __builtin_assume(target.tally != nullptr);
   }
 
-#if X & 2
-  if (kCount == 1) {
-    uint32_t x = 0;
-#pragma unroll
-    for (int i = 0; i < sizeof(CastTask) / 4; i += 16) x |= reinterpret_cast<const uint32_t*>(&batch.lone)[i] ^ i;
-    if (x == 0) return;
-  }
-#endif
-#if X & 4
-  if (kCount == 1 && threadIdx.x < 32) {
-    if (reinterpret_cast<const uint32_t*>(&batch.lone)[min(threadIdx.x * 16, (uint32_t)sizeof(CastTask) / 4 - 1)] == 0x12345678) __nanosleep(1);
-  }
-#endif
-  if (!BeginCast(task, blockIdx.x)) return;
   const uint32_t col = (threadIdx.x / kWarp * kCount * kWarp + threadIdx.x % kWarp) * kVec;
-#if X & 1
-  if (kCount == 1 && source.is_norm()) {
-    // A small tensor would wait for these alone, after its rows' sums.
-    for (const ColumnVector vector : {source.weight, source.bias}) {
-      if (vector) asm volatile("prefetch.global.L1 [%0];" ::"l"(static_cast<const char*>(vector.data) + col * SizeOf(kType)));
-    }
+  if constexpr (kCount == 1) {
+    const uint32_t row = task.second_pass ? task.blocks - 1 - blockIdx.x : blockIdx.x;
+    const LoadedVector where(source, row, col);
+    if (source.is_norm()) Prefetch(batch.lone);
+    if (!BeginCast(task, blockIdx.x)) return;
+    return rows::CastRowPart<kType, kProducer, kSink == Sink::kWide>(task, row, where, kMaxThreads,
+                                                                     threadIdx.x);
   }
-#endif
+  if (!BeginCast(task, blockIdx.x)) return;
 #pragma unroll 1
   for (uint32_t block = blockIdx.x; !kLoops || block < task.blocks; block += gridDim.x) {
     const uint32_t row = task.second_pass ? task.blocks - 1 - block : block;

@@ -40,7 +40,8 @@ template <typename Choose>
 Functions SwitchVariant(Variant variant, Choose choose) {
   return SwitchInput(variant, [&](auto dtype, auto aligned) {
     return Switch<Producer::kNone, Producer::kSwiGlu, Producer::kRmsNorm>(
-        CompiledAs(variant.producer), [&](auto producer) { return choose(dtype, aligned, producer); });
+        CompiledAs(variant.producer),
+        [&](auto producer) { return choose(dtype, aligned, producer); });
   });
 }
 

@@ -22,7 +22,7 @@ using reference::Bytes;
 inline constexpr DType kWideTypes[] = {DType::kFp32, DType::kBf16, DType::kFp16};
 inline constexpr Format kFormats[] = {Format::kE4M3, Format::kE5M2};
 inline constexpr Group kEveryGroup[] = {kTensorGroup, kRowGroup,     kColumnGroup, k1x128Group,
-                                    k128x1Group,  k128x128Group, kMxGroup};
+                                        k128x1Group,  k128x128Group, kMxGroup};
 
 // Runs a test on each back end. Device memory starts as kPoison, so what a kernel skips or
 // writes by mistake shows.
