@@ -21,9 +21,10 @@ using ChannelArguments = std::map<std::string, int>;
 absl::Status ServeEcho(const ChannelArguments& arguments);
 
 // Echoes `bytes` in Cord chunks at each call, as a client with `options` would send them.
-std::function<absl::Status()> StripedEcho(const std::string& address, std::span<const std::byte> bytes,
-                                       const client::ClientOptions& options,
-                                       const ChannelArguments& arguments);
+std::function<absl::Status()> StripedEcho(const std::string& address,
+                                          std::span<const std::byte> bytes,
+                                          const client::ClientOptions& options,
+                                          const ChannelArguments& arguments);
 
 // The median seconds of a single call with a plain `bytes` field, under gRPC's default settings.
 absl::StatusOr<double> TimePlainEcho(const std::string& address, std::span<const std::byte> bytes);

@@ -70,7 +70,6 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Create(const std::shared_ptr<Bac
 
 size_t Device::lane_count(CallClass call_class) const {
   const bool gpu = !backend_->is_host();
-  auto X = [](const char* n, size_t d) { const char* v = getenv(n); return v ? (size_t)atoi(v) : d; };
   switch (call_class) {
     // With two, one's copies overlap another's kernels. The CPU's kernels use every core already.
     case CallClass::kLarge:
@@ -82,7 +81,7 @@ size_t Device::lane_count(CallClass call_class) const {
       return 1;
     // Enough threads to copy chunks faster than gRPC delivers them.
     case CallClass::kChunk:
-      return X("X_CHUNK", 8);
+      return 4;
   }
   return 0;
 }

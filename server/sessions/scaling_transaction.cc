@@ -70,7 +70,9 @@ absl::StatusOr<ScalingChange> ScalingTransaction::Finish() const {
   if (commit_request_) {
     ABSL_RETURN_IF_ERROR(CheckStep());
     Digest amaxes;
-    for (const auto& [slot, entry] : absl::btree_map<std::string_view, Entry>(recorded_.begin(), recorded_.end())) amaxes.Add(slot, entry.format, entry.amax);
+    for (const auto& [slot, entry] :
+         absl::btree_map<std::string_view, Entry>(recorded_.begin(), recorded_.end()))
+      amaxes.Add(slot, entry.format, entry.amax);
     digest = uint64_t{*commit_request_} << 32 | amaxes.value();
   }
   if (retry_) {

@@ -294,7 +294,8 @@ TEST(ReconnectTest, NamesWhatWasLostOnEveryUse) {
 
 TEST(ReconnectTest, NeedsTheWeightsAgainIfNoneAreKept) {
   Replica server(Storage::kStore);
-  const Client client = Must(Client::Connect(server.address(), {.reconnect = absl::Seconds(2), .keep_weights = false}));
+  const Client client = Must(
+      Client::Connect(server.address(), {.reconnect = absl::Seconds(2), .keep_weights = false}));
   const Session session = Must(client.CreateSession());
   const Linear fc = Must(session.CreateLinear("fc", Seven()));
   const Session guest = Must(client.AttachSession(session.id()));

@@ -148,9 +148,9 @@ absl::StatusOr<Session> Client::AttachSession(std::string_view id, bool keep_ali
   ABSL_RETURN_IF_ERROR(
       WithHolder(*failover_->servers(), id, [&](const auto& channel) -> absl::Status {
         ABSL_ASSIGN_OR_RETURN(const v1::Session session, channel->RenewSession(std::string(id)));
-        state = std::make_shared<internal::SessionFailover>(failover_->servers(),
-                                                            channel->ForSession(session), session,
-                                                            /*opener=*/false, keep_alive, internal::Layers::RestoreFromCopy);
+        state = std::make_shared<internal::SessionFailover>(
+            failover_->servers(), channel->ForSession(session), session,
+            /*opener=*/false, keep_alive, internal::Layers::RestoreFromCopy);
         return absl::OkStatus();
       }));
   return Session(std::move(state));

@@ -116,7 +116,8 @@ absl::StatusOr<uint64_t> Layers::SetWeights(std::string_view name, const Weights
   const std::optional<LayerRecord> missing = recovery_state_.MissingLayer(name, channel_.epoch());
   if (!missing || !IsWhole(weights, missing->info)) {
     ABSL_RETURN_IF_ERROR(Restore(name));
-  } else if (absl::Status found = Find(name, &*missing, absl::ZeroDuration()).status(); absl::IsDataLoss(found)) {
+  } else if (absl::Status found = Find(name, &*missing, absl::ZeroDuration()).status();
+             absl::IsDataLoss(found)) {
     const absl::StatusOr<v1::Layer> made = SendCreate(missing->info, weights, /*weight_id=*/0);
     if (made.ok()) {
       ABSL_RETURN_IF_ERROR(NoteWeights(name, weights, *made));

@@ -53,7 +53,8 @@ class Layers {
                                        std::optional<uint64_t> weight_id);
   // DATA_LOSS for a layer that is lost. It waits if another holder may restore it. `known` may
   // be null.
-  absl::StatusOr<v1::Layer> Find(std::string_view name, const LayerRecord* known, absl::Duration wait);
+  absl::StatusOr<v1::Layer> Find(std::string_view name, const LayerRecord* known,
+                                 absl::Duration wait);
   absl::Status NotePresent(std::string_view name);
   // Notes that this server has the layer, with `changed` in place of its earlier weights.
   absl::Status NoteWeights(std::string_view name, const Weights& changed, const v1::Layer& layer);

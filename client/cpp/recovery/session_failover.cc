@@ -46,7 +46,8 @@ absl::StatusOr<uint64_t> Observe(ServerBinding& binding, uint64_t step,
 
 SessionFailover::SessionFailover(const std::shared_ptr<Servers>& servers,
                                  const std::shared_ptr<RetryingChannel>& channel,
-                                 const v1::Session& session, bool opener, bool keep_alive, RestoreLayer restore)
+                                 const v1::Session& session, bool opener, bool keep_alive,
+                                 RestoreLayer restore)
     : Failover(servers, std::make_shared<ServerBinding>(channel, FromProto(session))),
       id_(session.id()),
       step_(session.step()),
@@ -132,7 +133,8 @@ void SessionFailover::RestoreLayers(RestoreLayer restore) {
   const ScopedBounds bounds({.stop = closing_.get_token()});
   for (const std::string& name : recovery_state_.RestorableLayers(binding()->channel()->epoch())) {
     // The layer's next use reports a failure.
-    if (!Run([&](ServerBinding& here) { return restore(recovery_state_, here, name); }).ok()) return;
+    if (!Run([&](ServerBinding& here) { return restore(recovery_state_, here, name); }).ok())
+      return;
   }
 }
 

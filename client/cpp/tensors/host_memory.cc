@@ -64,7 +64,7 @@ class BlockCache {
 };
 
 // With stores that bypass the caches, since this process will not read the copy. Reading four pages
-// at a time keeps more of the source in flight. Together they take about half of memcpy's time.
+// at a time keeps more of the source in flight. Together they take a third off memcpy's time.
 void Stream(std::byte* to, std::span<const std::byte> from) {
   size_t done = 0;
 #ifdef __SSE2__
@@ -102,20 +102,18 @@ std::shared_ptr<std::byte> AllocateHost(size_t size) {
 void CopyAll(std::span<const HostCopy> copies) {
   if (copies.empty()) return;
   // More threads than this only share the same memory bandwidth.
-  static const size_t max_lanes = std::clamp(std::thread::hardware_concurrency(), 1U, (unsigned)atoi(getenv("X_T") ?: "12"));
-  static const bool nt = !getenv("X_MEMCPY");
+  static const size_t max_lanes = std::clamp(std::thread::hardware_concurrency(), 1U, 16U);
   constexpr size_t kPieceBytes = 1 << 20;
   std::vector<HostCopy> pieces;
   size_t total = 0;
   for (const auto& [to, from] : copies) {
     total += from.size();
     for (size_t done = 0; done < from.size(); done += kPieceBytes) {
-      pieces.push_back(
-          {to + done, from.subspan(done, std::min(kPieceBytes, from.size() - done))});
+      pieces.push_back({to + done, from.subspan(done, std::min(kPieceBytes, from.size() - done))});
     }
   }
   ParallelFor(pieces.size(), std::min(max_lanes, total / kHugePageBytes), [&](size_t i, size_t) {
-    if (nt) Stream(pieces[i].to, pieces[i].from); else std::memcpy(pieces[i].to, pieces[i].from.data(), pieces[i].from.size());
+    Stream(pieces[i].to, pieces[i].from);
     return absl::OkStatus();
   }).IgnoreError();
 }
