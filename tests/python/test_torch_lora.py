@@ -102,8 +102,11 @@ def test_real_sizes_and_a_cuda_graph(length):
     expected = gradients(copy.deepcopy(plain).float())
     assert_near(gradients(convert(copy.deepcopy(plain), recipe="bf16")), expected, 30)
     model = convert(plain, recipe="tensorwise", frozen="fp8", sample_every=1)
-    assert_near(found := gradients(model), expected, 15)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    # PyTorch needs a warm-up off the default stream, in case anything keeps its autograd graph.
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert_near(found := gradients(model), expected, 15)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
         captured = gradients(model)
     graph.replay()
     assert_near(captured, found, 20)
