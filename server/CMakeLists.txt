@@ -17,10 +17,9 @@ target_include_directories(fp8d_store SYSTEM PRIVATE ${SQLite3_INCLUDE_DIRS})
 add_library(fp8d_dispatcher STATIC
   scheduling/device.cc scheduling/dispatcher.cc scheduling/scheduler.cc scheduling/warm_up.cc
   operations/block_passes.cc operations/chunks.cc operations/execute.cc operations/expert_passes.cc
-  operations/layer_planner.cc operations/layer_records.cc operations/op_backward.cc
-  operations/op_buffer.cc operations/op_forward.cc operations/op_quantize.cc
-  operations/op_scaling.cc operations/op_weights.cc operations/planner.cc operations/read_source.cc
-  operations/retry.cc
+  operations/layer_planner.cc operations/op_backward.cc operations/op_buffer.cc
+  operations/op_forward.cc operations/op_quantize.cc operations/op_scaling.cc
+  operations/op_weights.cc operations/planner.cc operations/read_source.cc
   sessions/drain.cc sessions/eviction.cc sessions/replies.cc sessions/scaling_transaction.cc
   sessions/session_store.cc sessions/sessions.cc
   memory/buffer.cc memory/memory_pool.cc memory/shared_pool.cc memory/workspace.cc

@@ -13,7 +13,6 @@
 #include "absl/log/initialize.h"
 #include "absl/log/log.h"
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_join.h"
 #include "absl/time/clock.h"
 #include "server/base/clock.h"
 #include "server/flags.h"
@@ -105,11 +104,7 @@ absl::Status Serve(int argc, char** argv) {
 
   ABSL_ASSIGN_OR_RETURN(auto server, Server::Start(command_line.server));
   // Scripts read this line to learn the ports.
-  std::cout << "fp8d ready: listen=" << absl::StrJoin(server->addresses(), ",")
-            << " metrics=" << server->metrics_address() << " device=" << server->DescribeDevices()
-            << (server->health_address().empty() ? "" : " health=") << server->health_address()
-            << '\n'
-            << std::flush;
+  std::cout << "fp8d ready: " << server->Describe() << '\n' << std::flush;
 
   AwaitStop();
   const absl::Duration end = MonotonicNow() + command_line.shutdown_grace;

@@ -6,7 +6,6 @@
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
-#include <algorithm>
 #include <climits>
 #include <mutex>
 #include <utility>
@@ -31,7 +30,7 @@ constexpr int kMinPingMilliseconds = 5'000;
 
 class RunningServer final : public Server {
  public:
-  ~RunningServer() override { Stop(absl::ZeroDuration()); }
+  ~RunningServer() override { Shutdown(absl::ZeroDuration()); }
 
   absl::Status Init(ServerOptions options) {
     options_ = std::move(options);
@@ -75,7 +74,17 @@ class RunningServer final : public Server {
   }
   size_t Undrained() override { return dispatcher_->sessions().Undrained(); }
 
-  void Shutdown(absl::Duration grace) override { Stop(grace); }
+  void Shutdown(absl::Duration grace) override {
+    std::call_once(stopped_, [&] {
+      if (grpc_ != nullptr) {
+        FailHealth();
+        grpc_->Shutdown(absl::ToChronoTime(absl::Now() + grace));
+      }
+      if (health_ != nullptr) health_->Shutdown(absl::ToChronoTime(absl::Now()));
+      handovers_.clear();
+      if (metrics_ != nullptr) metrics_->StopServing();
+    });
+  }
 
   std::shared_ptr<grpc::Channel> InProcessChannel() override {
     grpc::ChannelArguments arguments;
@@ -84,14 +93,14 @@ class RunningServer final : public Server {
   }
 
   const std::vector<std::string>& addresses() const override { return addresses_; }
-  const std::string& metrics_address() const override { return metrics_address_; }
-  const std::string& health_address() const override { return health_address_; }
 
-  std::string DescribeDevices() const override {
-    return absl::StrJoin(dispatcher_->gauges().devices, ", ",
-                         [](std::string* out, const auto& device) {
-                           absl::StrAppend(out, device.name, " (", device.description, ")");
-                         });
+  std::string Describe() const override {
+    const auto describe = [](std::string* out, const DeviceStatus& device) {
+      absl::StrAppend(out, device.name, " (", device.description, ")");
+    };
+    return absl::StrCat("listen=", absl::StrJoin(addresses_, ","), " metrics=", metrics_address_,
+                        " device=", absl::StrJoin(dispatcher_->gauges().devices, ", ", describe),
+                        health_address_.empty() ? "" : " health=", health_address_);
   }
 
  private:
@@ -105,12 +114,12 @@ class RunningServer final : public Server {
                             In(_, backend->name()));
     }
     metrics_ = std::make_unique<Metrics>(FP8D_VERSION, names);
-    dispatcher_ = std::make_unique<Dispatcher>(std::move(devices), options_.limits, *metrics_,
-                                               [this](const absl::Status& failure) {
-                                                 FailHealth();
-                                                 if (options_.on_device_failure)
-                                                   options_.on_device_failure(failure);
-                                               });
+    const auto on_failure = [this](const absl::Status& failure) {
+      FailHealth();
+      if (options_.on_device_failure) options_.on_device_failure(failure);
+    };
+    dispatcher_ =
+        std::make_unique<Dispatcher>(std::move(devices), options_.limits, *metrics_, on_failure);
     return absl::OkStatus();
   }
 
@@ -180,18 +189,6 @@ class RunningServer final : public Server {
     open_services_->health().Shutdown();
     const absl::MutexLock lock(health_mutex_);
     if (health_ != nullptr) health_->GetHealthCheckService()->Shutdown();
-  }
-
-  void Stop(absl::Duration grace) {
-    std::call_once(stopped_, [&] {
-      if (grpc_ != nullptr) {
-        FailHealth();
-        grpc_->Shutdown(absl::ToChronoTime(absl::Now() + grace));
-      }
-      if (health_ != nullptr) health_->Shutdown(absl::ToChronoTime(absl::Now()));
-      handovers_.clear();
-      if (metrics_ != nullptr) metrics_->StopServing();
-    });
   }
 
   // Each of these uses the ones above it.

@@ -61,10 +61,9 @@ class Server {
 
   // The addresses in `listen`, with the ports that were picked.
   virtual const std::vector<std::string>& addresses() const = 0;
-  virtual const std::string& metrics_address() const = 0;
-  virtual const std::string& health_address() const = 0;
-  // As in "cuda:0 (NVIDIA H100 80GB HBM3)".
-  virtual std::string DescribeDevices() const = 0;
+  // As in "listen=127.0.0.1:50051 metrics=127.0.0.1:9464 device=cuda:0 (NVIDIA H100 80GB HBM3)",
+  // and then " health=HOST:PORT" if it has that address.
+  virtual std::string Describe() const = 0;
 };
 
 }  // namespace fp8d

@@ -13,15 +13,11 @@ namespace {
 constexpr size_t kSmallResult = 4 << 10;
 constexpr size_t kSmallResponse = 256 << 10;
 
-size_t AlignUp(size_t bytes, size_t alignment) {
-  return (bytes + alignment - 1) / alignment * alignment;
-}
-
 // Lays regions end to end in one allocation.
 absl::StatusOr<Allocation> Share(MemoryPool& pool, std::initializer_list<PooledRegion*> regions) {
   size_t total = 0;
   for (PooledRegion* region : regions)
-    total += region->size = AlignUp(region->size, kPlaceAlignment);
+    total += region->size = RoundUp(region->size, kPlaceAlignment);
   ABSL_ASSIGN_OR_RETURN(Allocation allocation, pool.Take(total));
   std::byte* next = allocation.get();
   for (PooledRegion* region : regions) region->base = std::exchange(next, next + region->size);
@@ -38,7 +34,7 @@ void Flatten(const absl::Cord& bytes, std::byte* to) {
 }
 
 Place Workspace::Reserve(Region& region, size_t bytes, size_t alignment) {
-  const size_t offset = AlignUp(region.size, alignment);
+  const size_t offset = RoundUp(region.size, alignment);
   region.size = offset + bytes;
   return {&region, offset};
 }
@@ -52,7 +48,7 @@ Place Workspace::Input(absl::Cord bytes) {
 
 Place Workspace::Scratch(size_t bytes) {
   const Place place{&scratch_, scratch_used_};
-  scratch_used_ += AlignUp(bytes, kPlaceAlignment);
+  scratch_used_ += RoundUp(bytes, kPlaceAlignment);
   scratch_.size = std::max(scratch_.size, scratch_used_);
   return place;
 }

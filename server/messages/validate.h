@@ -3,7 +3,6 @@
 #ifndef FP8D_SERVER_MESSAGES_VALIDATE_H_
 #define FP8D_SERVER_MESSAGES_VALIDATE_H_
 
-#include <cmath>
 #include <string_view>
 
 #include "core/snapshot.h"

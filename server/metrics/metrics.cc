@@ -38,28 +38,21 @@ const Histogram::BucketBoundaries& Buckets() {
 // a GiB of a limited address space.
 class SmallStacks {
  public:
-  SmallStacks() { SetDefault(1 << 20); }
-  ~SmallStacks() { SetDefault(usual_); }
+  SmallStacks() {
+    pthread_getattr_default_np(&usual_);
+    pthread_attr_t small;
+    pthread_attr_init(&small);
+    pthread_attr_setstacksize(&small, 1 << 20);
+    pthread_setattr_default_np(&small);
+    pthread_attr_destroy(&small);
+  }
+  ~SmallStacks() {
+    pthread_setattr_default_np(&usual_);
+    pthread_attr_destroy(&usual_);
+  }
 
  private:
-  static size_t Default() {
-    pthread_attr_t attributes;
-    size_t bytes = 0;
-    pthread_attr_init(&attributes);
-    pthread_attr_getstacksize(&attributes, &bytes);
-    pthread_attr_destroy(&attributes);
-    return bytes;
-  }
-
-  static void SetDefault(size_t bytes) {
-    pthread_attr_t attributes;
-    pthread_attr_init(&attributes);
-    pthread_attr_setstacksize(&attributes, bytes);
-    pthread_setattr_default_np(&attributes);
-    pthread_attr_destroy(&attributes);
-  }
-
-  const size_t usual_ = Default();
+  pthread_attr_t usual_{};
 };
 
 class TransportCounters {

@@ -1,4 +1,5 @@
-#include "server/operations/block_passes.h"
+// Forward and Backward for a block. core/block.h plans the kernels; this adds the session's layers,
+// the call's tensors and the handle.
 
 #include <memory>
 #include <string>
@@ -119,79 +120,16 @@ class BlockForwardPlanner {
   Handle::Block kept_;
 };
 
-class BlockBackwardPlanner {
- public:
-  BlockBackwardPlanner(const op::Backward& op, const Handle& handle, Planner& planner)
-      : op_(op),
-        handle_(handle),
-        kept_(*handle.block),
-        planner_(planner),
-        layers_(planner, op.sample_health) {}
-
-  absl::StatusOr<PlannedOperation> Plan() && {
-    ABSL_RETURN_IF_ERROR(CheckOptions());
-    ABSL_ASSIGN_OR_RETURN(const Input g, planner_.ReadWide(op_.grad_output, kept_.output_shape),
-                          In(_, "grad_output"));
-    const std::vector<SavedPart>& parts = kept_.saved.parts;
-    BlockBackward wanted{.parts = std::vector<PartBackward>(parts.size())};
-    std::vector<GradientOutputs> outputs(parts.size());
-    // In the order of the launches: the first term of a layer's sums overwrites them.
-    for (size_t i = parts.size(), layer = kept_.layers.size(); i-- > 0;) {
-      const auto* producer = std::get_if<SavedProducer>(&parts[i].saved);
-      if (producer == nullptr) {
-        ABSL_ASSIGN_OR_RETURN(wanted.parts[i], PlanLayer(--layer, g.rows, outputs[i]),
-                              In(_, kept_.labels[i]));
-      } else if (i > 0 || !op_.skip_grad_input) {
-        ABSL_ASSIGN_OR_RETURN(wanted.parts[i].parameters,
-                              layers_.PlaceGradients(*producer, outputs[i]),
-                              In(_, kept_.labels[i]));
-      }
-    }
-    std::optional<OutputTensor> grad_input;
-    if (!op_.skip_grad_input) {
-      ABSL_ASSIGN_OR_RETURN(grad_input,
-                            planner_.Write(handle_.input_dtype, handle_.shape, op_.grad_input_to),
-                            In(_, "grad_input_to"));
-      wanted.grad_input = *grad_input;
-    }
-    ABSL_RETURN_IF_ERROR(In(PlanBlockBackward(kept_.saved, {&g, 1}, wanted, layers_.program()),
-                            "what passes between the block's parts"));
-    return std::move(layers_).Finish(
-        [&planner = planner_, grad_input, outputs = std::move(outputs)](Counts counts) {
-          op::Backward::Result result{.grad_input = planner.Take(grad_input),
-                                      .counts = counts,
-                                      .recorded = planner.TakeRecorded()};
-          for (const GradientOutputs& part : outputs) result.parts.push_back(part.Take(planner));
-          return result;
-        });
-  }
-
- private:
-  absl::Status CheckOptions() const {
-    if (op_.through || op_.defer_producer || op_.grad_residual) {
-      return Invalid("it holds a block, which takes no through, defer_producer or grad_residual");
-    }
-    return CheckGradWeights(op_, kept_.layers.size());
-  }
-
-  // `index` counts the block's layers.
-  absl::StatusOr<PartBackward> PlanLayer(size_t index, int64_t rows, GradientOutputs& outputs) {
-    ABSL_ASSIGN_OR_RETURN(const auto layer, layers_.ForBackward(kept_.layers[index]));
-    ABSL_ASSIGN_OR_RETURN(const WeightGradientOutput returned, GradWeightOf(op_, index));
-    PartBackward part;
-    ABSL_ASSIGN_OR_RETURN(part.grad_output_scaling, layers_.GradOutputScaling(layer->info, rows));
-    ABSL_ASSIGN_OR_RETURN(
-        part.parameters,
-        layers_.PlaceGradients(*layer, op_.weight_gradient, returned, "grad_weights", outputs));
-    return part;
-  }
-
-  const op::Backward& op_;
-  const Handle& handle_;
-  const Handle::Block& kept_;
-  Planner& planner_;
-  LayerPlanner layers_;
-};
+// `index` counts the block's layers.
+absl::StatusOr<PartBackward> PlanLayerPart(const op::Backward& op, const Handle::Block& kept,
+                                           size_t index, int64_t rows, LayerPlanner& layers,
+                                           ParameterOutputs& outputs) {
+  ABSL_ASSIGN_OR_RETURN(const auto layer, layers.ForBackward(kept.layers[index]));
+  PartBackward part;
+  ABSL_ASSIGN_OR_RETURN(part.grad_output_scaling, layers.GradOutputScaling(layer->info, rows));
+  ABSL_ASSIGN_OR_RETURN(part.parameters, layers.PlaceGradients(*layer, op, index, outputs));
+  return part;
+}
 
 }  // namespace
 
@@ -201,7 +139,46 @@ absl::StatusOr<PlannedOperation> PlanBlock(const op::Forward& op, Planner& plann
 
 absl::StatusOr<PlannedOperation> PlanBlock(const op::Backward& op, const Handle& handle,
                                            Planner& planner) {
-  return BlockBackwardPlanner(op, handle, planner).Plan();
+  if (op.through || op.defer_producer || op.grad_residual) {
+    return Invalid("it holds a block, which takes no through, defer_producer or grad_residual");
+  }
+  const Handle::Block& kept = *handle.block;
+  ABSL_RETURN_IF_ERROR(CheckGradWeights(op, kept.layers.size()));
+  LayerPlanner layers(planner, op.sample_health);
+  ABSL_ASSIGN_OR_RETURN(const Input g, planner.ReadWide(op.grad_output, kept.output_shape),
+                        In(_, "grad_output"));
+  const std::vector<SavedPart>& parts = kept.saved.parts;
+  BlockBackward wanted{.parts = std::vector<PartBackward>(parts.size())};
+  std::vector<ParameterOutputs> outputs(parts.size());
+  // In the order of the launches: the first term of a layer's sums overwrites them.
+  for (size_t i = parts.size(), layer = kept.layers.size(); i-- > 0;) {
+    const auto* producer = std::get_if<SavedProducer>(&parts[i].saved);
+    if (producer == nullptr) {
+      ABSL_ASSIGN_OR_RETURN(wanted.parts[i],
+                            PlanLayerPart(op, kept, --layer, g.rows, layers, outputs[i]),
+                            In(_, kept.labels[i]));
+    } else if (i > 0 || !op.skip_grad_input) {
+      ABSL_ASSIGN_OR_RETURN(wanted.parts[i].parameters,
+                            layers.PlaceGradients(*producer, outputs[i]), In(_, kept.labels[i]));
+    }
+  }
+  std::optional<OutputTensor> grad_input;
+  if (!op.skip_grad_input) {
+    ABSL_ASSIGN_OR_RETURN(grad_input,
+                          planner.Write(handle.input_dtype, handle.shape, op.grad_input_to),
+                          In(_, "grad_input_to"));
+    wanted.grad_input = *grad_input;
+  }
+  ABSL_RETURN_IF_ERROR(In(PlanBlockBackward(kept.saved, {&g, 1}, wanted, layers.program()),
+                          "what passes between the block's parts"));
+  return std::move(layers).Finish(
+      [&planner, grad_input, outputs = std::move(outputs)](Counts counts) {
+        op::Backward::Result result{.grad_input = planner.Take(grad_input),
+                                    .counts = counts,
+                                    .recorded = planner.TakeRecorded()};
+        for (const ParameterOutputs& part : outputs) result.parts.push_back(part.Take(planner));
+        return result;
+      });
 }
 
 }  // namespace fp8d

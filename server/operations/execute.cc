@@ -1,15 +1,17 @@
 #include "server/operations/execute.h"
 
+#include <algorithm>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <utility>
 
+#include "absl/container/flat_hash_set.h"
+#include "absl/functional/overload.h"
 #include "server/base/clock.h"
 #include "server/base/errors.h"
 #include "server/operations/dropping_stream.h"
-#include "server/operations/layer_records.h"
 #include "server/operations/planner.h"
-#include "server/operations/retry.h"
 
 namespace fp8d {
 namespace {
@@ -24,6 +26,77 @@ std::optional<SessionEdits> BeginEdits(const SessionCall& input, const Limits& l
 void CopyAll(const std::vector<Staging::Copy>& copies, Stream& stream) {
   const Addresses at = PoolAddresses();
   for (const auto& [to, from, bytes] : copies) stream.Copy(at.Of(to), at.Of(from), bytes);
+}
+
+// For a retry: ABORTED if its original replaced or used up something that it reads, so that running
+// it again would give other results.
+absl::Status CheckRepeatable(const Call& call) {
+  absl::flat_hash_set<std::string_view> read_layers;
+  absl::flat_hash_set<std::string_view> own_handles;
+  absl::flat_hash_set<std::string_view> fetched;
+  // Each returns what stands in the way, or nothing.
+  const auto check = absl::Overload{
+      [&](const op::Forward& op) -> std::string_view {
+        for (const std::string_view layer : op.layers()) read_layers.insert(layer);
+        own_handles.insert(op.keep_as);
+        return "";
+      },
+      [&](const op::GetWeights& op) -> std::string_view {
+        read_layers.insert(op.layer);
+        return "";
+      },
+      [&](const op::SetWeights& op) -> std::string_view {
+        return read_layers.insert(op.layer).second ? "" : "replaced weights that it had used";
+      },
+      [&](const op::Backward& op) -> std::string_view {
+        if (!own_handles.contains(op.handle) ||
+            (op.through && !own_handles.contains(op.through->handle))) {
+          return "used up the handle of an earlier call";
+        }
+        const bool adds = op.weight_gradient == WeightGradient::kAccumulate;
+        return adds && !fetched.empty() ? "added to gradients after fetching them" : "";
+      },
+      [&](const op::FetchGradients& op) -> std::string_view {
+        return fetched.insert(op.layer).second ? "" : "fetched a layer's gradients twice";
+      },
+      [](const op::DropHandles&) -> std::string_view { return "dropped handles"; },
+      [](const auto&) -> std::string_view { return ""; }};
+  for (const Operation& operation : call.operations) {
+    const std::string_view obstacle = std::visit(check, operation);
+    if (obstacle.empty()) continue;
+    const std::string message = absl::StrCat(
+        "this call has already committed step ", call.step, ", and the session is at step ",
+        call.step + 1, "; its results cannot be computed again, since it ", obstacle);
+    return WithReason("ALREADY_COMMITTED", absl::AbortedError(message));
+  }
+  return absl::OkStatus();
+}
+
+// Once the call has run: gives each layer that it has changed its new record.
+void UpdateRecords(SessionEdits& edits) {
+  for (const auto& [name, layer] : edits.layers.changes()) {
+    if (layer == nullptr) continue;  // DeleteLayer has erased its record.
+    LayerRecord record{.name = name,
+                       .weight_version = layer->info.weight_version,
+                       .weight_id = layer->info.weight_id,
+                       .has_sums = layer->sums.count > 0 || layer->sums.loss != SumsLoss::kNone};
+    const std::shared_ptr<const LayerRecord> old = edits.records.Find(name);
+    if (old == nullptr || *old != record) {
+      edits.records.Set(name, std::make_shared<const LayerRecord>(std::move(record)));
+    }
+  }
+}
+
+// Whether clients would get old weights or partial sums in silence, if a crash of the machine lost
+// these changes to `records`.
+bool MustOutlastCrash(const LayerRecords& changes, const LayerRecords& records) {
+  return std::ranges::any_of(changes, [&](const auto& change) {
+    const auto& [name, record] = change;
+    const auto old = records.find(name);
+    return record == nullptr || old == records.end() ||
+           record->weight_id != old->second->weight_id ||
+           (record->has_sums && !old->second->has_sums);
+  });
 }
 
 // One call's way through the stages, whose methods run in the order given.

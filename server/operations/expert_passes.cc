@@ -1,4 +1,4 @@
-#include "server/operations/expert_passes.h"
+// Forward and Backward for a block of experts.
 
 #include <array>
 #include <bitset>
@@ -194,17 +194,6 @@ class ExpertsForwardPlanner {
   int64_t chosen_experts_ = 0;
 };
 
-absl::Status CheckOptions(const op::Backward& op) {
-  if (op.through || op.defer_producer || op.grad_residual || op.sample_health) {
-    return Invalid(
-        "it holds experts, which take no through, defer_producer, grad_residual or sample_health");
-  }
-  if (op.weight_gradient == WeightGradient::kAccumulate) {
-    return Invalid("it holds experts, whose gradients the server does not accumulate; return them");
-  }
-  return CheckGradWeights(op, 2);
-}
-
 }  // namespace
 
 absl::StatusOr<PlannedOperation> PlanExperts(const op::Forward& op, Planner& planner) {
@@ -213,7 +202,14 @@ absl::StatusOr<PlannedOperation> PlanExperts(const op::Forward& op, Planner& pla
 
 absl::StatusOr<PlannedOperation> PlanExperts(const op::Backward& op, const Handle& handle,
                                              Planner& planner) {
-  ABSL_RETURN_IF_ERROR(CheckOptions(op));
+  if (op.through || op.defer_producer || op.grad_residual || op.sample_health) {
+    return Invalid(
+        "it holds experts, which take no through, defer_producer, grad_residual or sample_health");
+  }
+  if (op.weight_gradient == WeightGradient::kAccumulate) {
+    return Invalid("it holds experts, whose gradients the server does not accumulate; return them");
+  }
+  ABSL_RETURN_IF_ERROR(CheckGradWeights(op, 2));
   const Handle::Routed& kept = *handle.experts;
   LayerPlanner layers(planner);
   DenseTensors dense(planner.workspace(), layers.program());
@@ -231,14 +227,11 @@ absl::StatusOr<PlannedOperation> PlanExperts(const op::Backward& op, const Handl
       In(_, "grad_router_weights_to"));
   ExpertsBackward pass{dense.Of(g), dense.For(grad_input), dense.For(grad_router)};
 
-  std::array<GradientOutputs, 2> outputs;
+  std::array<ParameterOutputs, 2> outputs;
   for (size_t i = 0; i < outputs.size(); ++i) {
     ABSL_ASSIGN_OR_RETURN(const auto layer, layers.ForBackward(kept.layers[i]));
     const LayerInfo& info = layer->info;
-    ABSL_ASSIGN_OR_RETURN(const WeightGradientOutput returned, GradWeightOf(op, i));
-    ABSL_RETURN_IF_ERROR(
-        layers.PlaceGradients(*layer, op.weight_gradient, returned, "grad_weights", outputs[i])
-            .status());
+    ABSL_RETURN_IF_ERROR(layers.PlaceGradients(*layer, op, i, outputs[i]).status());
     ExpertsBackward::Layer& wanted = i == 0 ? pass.gate_up : pass.down;
     wanted.grad_weight = dense.For(outputs[i].weight);
     ABSL_ASSIGN_OR_RETURN(

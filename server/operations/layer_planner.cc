@@ -4,6 +4,19 @@
 
 namespace fp8d {
 
+absl::StatusOr<ParameterOutputs> ParameterOutputs::Of(const LayerInfo& layer, DType weight_dtype,
+                                                      DType bias_dtype,
+                                                      const Destination& weight_to,
+                                                      Planner& planner) {
+  ParameterOutputs outputs;
+  ABSL_ASSIGN_OR_RETURN(outputs.weight,
+                        planner.Write(weight_dtype, layer.weight_shape(), weight_to));
+  if (layer.has_bias) {
+    ABSL_ASSIGN_OR_RETURN(outputs.bias, planner.Write(bias_dtype, {layer.out_features}));
+  }
+  return outputs;
+}
+
 absl::StatusOr<Scaling> LayerPlanner::ScalingOf(const LayerInfo& layer, std::string_view operand,
                                                 bool delayed, const TensorRules& rules,
                                                 bool record) {
@@ -127,22 +140,25 @@ absl::StatusOr<Scaling> LayerPlanner::GradOutputScaling(const LayerInfo& layer, 
                    RulesOf(layer.recipe).grad_output, rows > 0);
 }
 
-absl::StatusOr<ParameterGradients> LayerPlanner::PlaceGradients(
-    const Layer& layer, WeightGradient mode, const WeightGradientOutput& returned,
-    std::string_view field, GradientOutputs& outputs) {
-  if (mode == WeightGradient::kSkip) return ParameterGradients{};
-  if (mode == WeightGradient::kAccumulate) return AddToSums(layer);
-  const LayerInfo& info = layer.info;
-  const DType dtype = returned.dtype.value_or(info.weight_dtype);
-  ABSL_ASSIGN_OR_RETURN(outputs.weight, planner_.Write(dtype, info.weight_shape(), returned.to),
-                        In(_, field));
-  if (!info.has_bias) return ParameterGradients{*outputs.weight};
-  ABSL_ASSIGN_OR_RETURN(outputs.bias, planner_.Write(dtype, {info.out_features}));
+absl::StatusOr<ParameterGradients> LayerPlanner::PlaceGradients(const Layer& layer,
+                                                                const op::Backward& op,
+                                                                size_t index,
+                                                                ParameterOutputs& outputs) {
+  if (op.weight_gradient == WeightGradient::kSkip) return ParameterGradients{};
+  if (op.weight_gradient == WeightGradient::kAccumulate) return AddToSums(layer);
+  const bool listed = !op.grad_weights.empty();
+  const auto [wanted, to] =
+      listed ? op.grad_weights[index] : WeightGradientOutput{.to = op.grad_weight_to};
+  const DType dtype = wanted.value_or(op.grad_weight_dtype.value_or(layer.info.weight_dtype));
+  if (!IsWide(dtype)) return Invalid("its dtype in grad_weights must be fp32, bf16 or fp16");
+  ABSL_ASSIGN_OR_RETURN(outputs, ParameterOutputs::Of(layer.info, dtype, dtype, to, planner_),
+                        In(_, listed ? "grad_weights" : "grad_weight_to"));
+  if (!outputs.bias) return ParameterGradients{*outputs.weight};
   return ParameterGradients{*outputs.weight, *outputs.bias};
 }
 
 absl::StatusOr<ParameterGradients> LayerPlanner::PlaceGradients(const SavedProducer& producer,
-                                                                GradientOutputs& outputs) {
+                                                                ParameterOutputs& outputs) {
   ParameterGradients gradients;
   if (producer.weight.place) {
     ABSL_ASSIGN_OR_RETURN(outputs.weight, planner_.Write(DType::kFp32, {producer.input.cols}));
@@ -221,16 +237,6 @@ absl::Status CheckGradWeights(const op::Backward& op, size_t layers) {
                    layers, " layers");
   }
   return absl::OkStatus();
-}
-
-absl::StatusOr<WeightGradientOutput> GradWeightOf(const op::Backward& op, size_t layer) {
-  WeightGradientOutput returned;
-  if (!op.grad_weights.empty()) returned = op.grad_weights[layer];
-  if (!returned.dtype) returned.dtype = op.grad_weight_dtype;
-  if (returned.dtype && !IsWide(*returned.dtype)) {
-    return Invalid("its dtype in grad_weights must be fp32, bf16 or fp16");
-  }
-  return returned;
 }
 
 std::string ExpertSlot(std::string_view layer, int64_t expert, std::string_view operand) {

@@ -4,7 +4,6 @@
 #include <functional>
 #include <memory>
 #include <string_view>
-#include <utility>
 #include <vector>
 
 #include "core/linear.h"
@@ -13,8 +12,12 @@
 
 namespace fp8d {
 
-// The gradients of a weight and a bias that the client gets.
-struct GradientOutputs {
+// A weight and a bias that the client gets, or their gradients.
+struct ParameterOutputs {
+  static absl::StatusOr<ParameterOutputs> Of(const LayerInfo& layer, DType weight_dtype,
+                                             DType bias_dtype, const Destination& weight_to,
+                                             Planner& planner);
+
   std::optional<OutputTensor> weight;
   std::optional<OutputTensor> bias;
 
@@ -44,15 +47,13 @@ class LayerPlanner {
   absl::StatusOr<ExpertScaling> StackScaling(const LayerInfo& layer, std::string_view operand,
                                              bool delayed, const TensorRules& rules,
                                              int64_t elements, bool record);
-  // Where a layer's dW and db go. If they are returned, that is as `returned` says, which errors
-  // call `field`, and they are noted in `outputs`.
-  absl::StatusOr<ParameterGradients> PlaceGradients(const Layer& layer, WeightGradient mode,
-                                                    const WeightGradientOutput& returned,
-                                                    std::string_view field,
-                                                    GradientOutputs& outputs);
+  // Where `op` has a layer's dW and db go. `index` counts the layers of its handle. If they are
+  // returned, they are noted in `outputs`.
+  absl::StatusOr<ParameterGradients> PlaceGradients(const Layer& layer, const op::Backward& op,
+                                                    size_t index, ParameterOutputs& outputs);
   // The same for a norm's, which are always returned. A SwiGLU has none.
   absl::StatusOr<ParameterGradients> PlaceGradients(const SavedProducer& producer,
-                                                    GradientOutputs& outputs);
+                                                    ParameterOutputs& outputs);
 
   // `collect` gets the totals of the program's casts, and returns the operation's result.
   PlannedOperation Finish(std::function<Result(Counts)> collect) &&;
@@ -78,10 +79,17 @@ class LayerPlanner {
 absl::StatusOr<std::shared_ptr<const Layer>> FindLayer(std::string_view name, Planner& planner);
 void ReplaceLayer(Layer layer, Planner& planner);
 
-// For a handle of several layers, as a block's is: checks where their dW are to go, and gives that
-// of one.
+// For a handle of several layers, as a block's is: checks where their dW are to go.
 absl::Status CheckGradWeights(const op::Backward& op, size_t layers);
-absl::StatusOr<WeightGradientOutput> GradWeightOf(const op::Backward& op, size_t layer);
+
+// The passes of a block and of experts. The caller has checked the options that they share with a
+// layer, and has used `handle` up.
+absl::StatusOr<PlannedOperation> PlanBlock(const op::Forward& op, Planner& planner);
+absl::StatusOr<PlannedOperation> PlanBlock(const op::Backward& op, const Handle& handle,
+                                           Planner& planner);
+absl::StatusOr<PlannedOperation> PlanExperts(const op::Forward& op, Planner& planner);
+absl::StatusOr<PlannedOperation> PlanExperts(const op::Backward& op, const Handle& handle,
+                                             Planner& planner);
 
 // The slot of an expert's operand, as in "moe.down_proj.17/input".
 std::string ExpertSlot(std::string_view layer, int64_t expert, std::string_view operand);

@@ -3,8 +3,6 @@
 #include <utility>
 
 #include "server/base/errors.h"
-#include "server/operations/block_passes.h"
-#include "server/operations/expert_passes.h"
 #include "server/operations/layer_planner.h"
 
 namespace fp8d {
@@ -78,7 +76,7 @@ class BackwardPlanner {
   // The gradient of a producer's input, given that of its output.
   absl::StatusOr<SourcePlan> GradientOf(const Handle::ProducerPart& producer, const Input& gradient,
                                         const std::optional<Tensor>& grad_residual,
-                                        GradientOutputs& outputs) {
+                                        ParameterOutputs& outputs) {
     const SavedProducer& saved = producer.saved;
     NormBackward norm;
     if (grad_residual) {
@@ -152,10 +150,7 @@ class BackwardPlanner {
     const SourcePlan& g = wanted.g;
     ABSL_ASSIGN_OR_RETURN(wanted.grad_output_scaling,
                           layers_.GradOutputScaling(layer->info, g.rows));
-    ABSL_ASSIGN_OR_RETURN(wanted.parameters,
-                          layers_.PlaceGradients(*layer, op_.weight_gradient,
-                                                 {op_.grad_weight_dtype, op_.grad_weight_to},
-                                                 "grad_weight_to", layer_));
+    ABSL_ASSIGN_OR_RETURN(wanted.parameters, layers_.PlaceGradients(*layer, op_, 0, layer_));
 
     const bool runs_producer = handle_->producer && !op_.defer_producer && !op_.skip_grad_input;
     Input dx = Input::Contiguous(g.rows, layer->info.in_features, handle_->input_dtype, {});
@@ -181,9 +176,9 @@ class BackwardPlanner {
   Program& program_ = layers_.program();
   const std::shared_ptr<const Handle> handle_;
   std::optional<OutputTensor> grad_input_;
-  GradientOutputs layer_;
-  GradientOutputs norm_;
-  GradientOutputs through_norm_;
+  ParameterOutputs layer_;
+  ParameterOutputs norm_;
+  ParameterOutputs through_norm_;
 };
 
 absl::StatusOr<PlannedOperation> PlanHandle(const op::Backward& op, Planner& planner) {

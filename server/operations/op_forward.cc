@@ -2,8 +2,6 @@
 
 #include "server/base/errors.h"
 #include "server/messages/validate.h"
-#include "server/operations/block_passes.h"
-#include "server/operations/expert_passes.h"
 #include "server/operations/layer_planner.h"
 #include "server/operations/read_source.h"
 

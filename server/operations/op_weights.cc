@@ -159,35 +159,14 @@ absl::StatusOr<PlannedOperation> Set(const op::SetWeights& op, Planner& planner)
   return Publish(changed, std::move(layers), planner);
 }
 
-struct ParameterOutputs {
-  OutputTensor weight;
-  std::optional<OutputTensor> bias;
-
-  static absl::StatusOr<ParameterOutputs> Plan(const LayerInfo& info, DType weight_dtype,
-                                               DType bias_dtype, const Destination& weight_to,
-                                               Planner& planner) {
-    ParameterOutputs outputs;
-    ABSL_ASSIGN_OR_RETURN(outputs.weight,
-                          planner.Write(weight_dtype, info.weight_shape(), weight_to));
-    if (info.has_bias) {
-      ABSL_ASSIGN_OR_RETURN(outputs.bias, planner.Write(bias_dtype, {info.out_features}));
-    }
-    return outputs;
-  }
-
-  Parameters Take(const Planner& planner) const {
-    return {planner.Take(weight), planner.Take(bias)};
-  }
-};
-
 absl::StatusOr<PlannedOperation> Get(const op::GetWeights& op, Planner& planner) {
   ABSL_ASSIGN_OR_RETURN(const auto layer, FindLayer(op.layer, planner));
   ABSL_ASSIGN_OR_RETURN(const auto outputs,
-                        ParameterOutputs::Plan(layer->info, layer->weight.dtype, layer->bias.dtype,
-                                               op.weight_to, planner));
+                        ParameterOutputs::Of(layer->info, layer->weight.dtype, layer->bias.dtype,
+                                             op.weight_to, planner));
   LayerPlanner layers(planner);
   Program& program = layers.program();
-  program.Convert(layer->weight, outputs.weight);
+  program.Convert(layer->weight, *outputs.weight);
   if (outputs.bias) program.Convert(layer->bias, *outputs.bias);
   return std::move(layers).Finish([layer, outputs, &planner](Counts) {
     return op::GetWeights::Result{layer->info, outputs.Take(planner)};
@@ -222,19 +201,19 @@ absl::StatusOr<PlannedOperation> Fetch(const op::FetchGradients& op, Planner& pl
   ABSL_RETURN_IF_ERROR(found->sums.Check());
   Layer layer = *found;
   if (!IsWide(op.dtype)) return Invalid("dtype must be fp32, bf16 or fp16");
-  ABSL_ASSIGN_OR_RETURN(const auto outputs, ParameterOutputs::Plan(layer.info, op.dtype, op.dtype,
-                                                                   op.grad_weight_to, planner));
+  ABSL_ASSIGN_OR_RETURN(const auto outputs, ParameterOutputs::Of(layer.info, op.dtype, op.dtype,
+                                                                 op.grad_weight_to, planner));
   GradientSums& sums = layer.sums;
   const bool again = planner.session().scaling.is_retry() && sums.count == 0 && !op.keep;
   const uint64_t count = again ? sums.fetched_count : sums.count;
   LayerPlanner layers(planner);
   Program& program = layers.program();
   if (count == 0) {
-    program.Zero(outputs.weight.place, outputs.weight.bytes);
+    program.Zero(outputs.weight->place, outputs.weight->bytes);
     if (outputs.bias) program.Zero(outputs.bias->place, outputs.bias->bytes);
   } else {
     const SumsLayout layout = layer.sums_layout();
-    program.Convert(layout.Weight({sums.memory.get()}), outputs.weight);
+    program.Convert(layout.Weight({sums.memory.get()}), *outputs.weight);
     if (outputs.bias) program.Convert(layout.Bias({sums.memory.get()}), *outputs.bias);
   }
   if (!op.keep) {

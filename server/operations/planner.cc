@@ -14,22 +14,21 @@ absl::StatusOr<SessionEdits*> Planner::RequireSession(std::string_view user) con
   return session_;
 }
 
-absl::StatusOr<const Region*> Planner::FindTemporary(const BufferRange& range) const {
+absl::StatusOr<const Region*> Planner::UseTemporary(const BufferRange& range, uint64_t bytes,
+                                                    bool writes) {
+  if (writes) {
+    ABSL_RETURN_IF_ERROR(ValidateName(range.temporary, limits_));
+    if (range.offset != 0 || temporaries_.contains(range.temporary)) {
+      return Invalid("the temporary ", Quote(range.temporary),
+                     " can be written only once, at offset 0");
+    }
+    ABSL_ASSIGN_OR_RETURN(temporaries_[range.temporary], Keep(bytes));
+  }
   if (!range.id.empty()) return Invalid("both a buffer_id and a temporary are given");
   if (const auto found = temporaries_.find(range.temporary); found != temporaries_.end()) {
     return found->second.get();
   }
   return Invalid("no earlier operation of this call makes the temporary ", Quote(range.temporary));
-}
-
-absl::Status Planner::MakeTemporary(const BufferRange& range, uint64_t bytes) {
-  ABSL_RETURN_IF_ERROR(ValidateName(range.temporary, limits_));
-  if (range.offset != 0 || temporaries_.contains(range.temporary)) {
-    return Invalid("the temporary ", Quote(range.temporary),
-                   " can be written only once, at offset 0");
-  }
-  ABSL_ASSIGN_OR_RETURN(temporaries_[range.temporary], Keep(bytes));
-  return absl::OkStatus();
 }
 
 absl::StatusOr<Place> Planner::Locate(const BufferRange& range, uint64_t bytes, int alignment,
@@ -42,8 +41,7 @@ absl::StatusOr<Place> Planner::Locate(const BufferRange& range, uint64_t bytes, 
     region = buffer = session_->buffers.Find(range.id).get();
     if (buffer == nullptr) return NoSuchBuffer(range.id);
   } else {
-    ABSL_RETURN_IF_ERROR(writes ? MakeTemporary(range, bytes) : absl::OkStatus());
-    ABSL_ASSIGN_OR_RETURN(region, FindTemporary(range));
+    ABSL_ASSIGN_OR_RETURN(region, UseTemporary(range, bytes, writes));
   }
   ABSL_RETURN_IF_ERROR(CheckBounds(range, bytes, region->size));
   if (range.offset % alignment != 0) {
@@ -62,16 +60,12 @@ absl::StatusOr<Place> Planner::Locate(const BufferRange& range, uint64_t bytes, 
   const bool on_host = buffer->kind == BufferKind::kSharedHost;
   ByteCounts& counts = on_host ? shared_bytes_.host : shared_bytes_.cuda;
   (writes ? counts.out : counts.in) += bytes;
-  const bool staged = on_host && !backend().is_host() && traffic != Traffic::kOnePass;
-  return staged ? Stage(place, bytes, access) : place;
-}
-
-Place Planner::Stage(Place place, size_t bytes, Access access) {
+  if (!on_host || backend().is_host() || traffic == Traffic::kOnePass) return place;
   const Place copy = workspace_.OperationScratch(bytes);
-  if (access == Access::kRead) {
-    staging_.before.push_back({copy, place, bytes});
-  } else {
+  if (writes) {
     staging_.after.push_back({place, copy, bytes});
+  } else {
+    staging_.before.push_back({copy, place, bytes});
   }
   return copy;
 }

@@ -1,7 +1,6 @@
 #ifndef FP8D_SERVER_OPERATIONS_PLANNER_H_
 #define FP8D_SERVER_OPERATIONS_PLANNER_H_
 
-#include <memory>
 #include <optional>
 #include <string_view>
 #include <utility>
@@ -151,9 +150,8 @@ class Planner final : public Memory {
 
   absl::StatusOr<Place> Locate(const BufferRange& range, uint64_t bytes, int alignment,
                                Access access, Traffic traffic);
-  absl::StatusOr<const Region*> FindTemporary(const BufferRange& range) const;
-  Place Stage(Place place, size_t bytes, Access access);
-  absl::Status MakeTemporary(const BufferRange& range, uint64_t bytes);
+  // Makes it, if it is written.
+  absl::StatusOr<const Region*> UseTemporary(const BufferRange& range, uint64_t bytes, bool writes);
 
   struct Use {
     const Region* buffer;

@@ -28,14 +28,12 @@ absl::Status AddNorm(const Norm& norm, const Tensor& input, Planner& planner, Pr
   source.producer = norm.kind;
   source.eps = norm.eps;
   if (norm.weight) {
-    ABSL_ASSIGN_OR_RETURN(const Input weight, planner.ReadVector(*norm.weight, source.cols),
+    ABSL_ASSIGN_OR_RETURN(source.weight, planner.ReadVector(*norm.weight, source.cols),
                           In(_, "the norm's weight"));
-    source.weight = weight;
   }
   if (norm.bias) {
-    ABSL_ASSIGN_OR_RETURN(const Input bias, planner.ReadVector(*norm.bias, source.cols),
+    ABSL_ASSIGN_OR_RETURN(source.bias, planner.ReadVector(*norm.bias, source.cols),
                           In(_, "the norm's bias"));
-    source.bias = bias;
   }
   if (norm.residual) {
     ABSL_ASSIGN_OR_RETURN(source.second, ReadSecond(*norm.residual, input, planner),

@@ -17,14 +17,12 @@ void EncodeTensor(const Tensor& tensor, v1::Tensor* wire) {
   }
 }
 
+// What the responses of Forward and Backward share.
 template <typename Message>
-void EncodeCounts(const Counts& counts, Message& wire) {
+void EncodePass(const Counts& counts, const std::vector<Observation>& recorded, Message& wire) {
   wire.set_nonfinite(counts.nonfinite);
   wire.set_clipped(counts.clipped);
-}
-
-template <typename Message>
-void EncodeRecorded(const std::vector<Observation>& recorded, Message& wire) {
+  wire.set_recasts(counts.recasts);
   for (const auto& [slot, format, amax] : recorded) {
     v1::Observation& observation = *wire.add_recorded();
     observation.set_slot(slot);
@@ -159,7 +157,8 @@ void Encode(const Result& result, v1::QuantizeResponse& response) {
     if (tensor.transposed) EncodeTensor(*tensor.transposed, wire.mutable_transposed());
     if (tensor.residual_sum) EncodeTensor(*tensor.residual_sum, wire.mutable_residual_sum());
     std::visit([&](const auto& scales) { EncodeScales(scales, wire); }, tensor.scales);
-    EncodeCounts(tensor.counts, wire);
+    wire.set_nonfinite(tensor.counts.nonfinite);
+    wire.set_clipped(tensor.counts.clipped);
     wire.set_recast(tensor.counts.recasts > 0);
     if (tensor.statistics) {
       v1::Statistics& statistics = *wire.mutable_statistics();
@@ -206,9 +205,7 @@ void Encode(const Result& result, v1::ForwardResponse& response) {
   const auto& forward = std::get<op::Forward::Result>(result);
   EncodeTensor(forward.output, response.mutable_output());
   if (forward.residual_sum) EncodeTensor(*forward.residual_sum, response.mutable_residual_sum());
-  EncodeCounts(forward.counts, response);
-  response.set_recasts(forward.counts.recasts);
-  EncodeRecorded(forward.recorded, response);
+  EncodePass(forward.counts, forward.recorded, response);
 }
 
 void Encode(const Result& result, v1::BackwardResponse& response) {
@@ -221,9 +218,7 @@ void Encode(const Result& result, v1::BackwardResponse& response) {
     EncodeParameters(through_norm, response.mutable_through_norm());
   for (const Parameters& part : parts) EncodeParameters(part, response.add_parts());
   if (grad_router) EncodeTensor(*grad_router, response.mutable_grad_router_weights());
-  EncodeCounts(counts, response);
-  response.set_recasts(counts.recasts);
-  EncodeRecorded(recorded, response);
+  EncodePass(counts, recorded, response);
 }
 
 void Encode(const Result& result, v1::GetWeightsResponse& response) {

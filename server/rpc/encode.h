@@ -3,8 +3,6 @@
 #ifndef FP8D_SERVER_RPC_ENCODE_H_
 #define FP8D_SERVER_RPC_ENCODE_H_
 
-#include <vector>
-
 #include "fp8d/v1/service.pb.h"
 #include "server/messages/operations.h"
 #include "server/sessions/sessions.h"

@@ -13,11 +13,6 @@ namespace {
 constexpr size_t kMaxWaiting = 256;
 constexpr absl::Duration kWatchPeriod = absl::Milliseconds(250);
 
-void Read(const std::vector<const Intake::Request*>& requests) {
-  // A copy, since the request may be gone before its `read` has returned.
-  for (const Intake::Request* request : requests) std::function(request->read)();
-}
-
 }  // namespace
 
 Intake::Intake(const Limits& limits)
@@ -30,9 +25,10 @@ uint64_t Intake::BytesOf(const Request& request) const {
                               std::max<uint64_t>(limits_.max_message_bytes, 1));
 }
 
-std::vector<const Intake::Request*> Intake::LetIn(Door& door) const {
+void Intake::LetIn(Door& door, absl::ReleasableMutexLock& lock) const {
   const uint64_t room = limits_.max_queued_bytes / 2;
-  std::vector<const Request*> entering;
+  // Copies, since a request may be gone before its `read` has returned.
+  std::vector<std::function<void()>> reads;
   for (auto next = door.waiting.begin(); next != door.waiting.end();) {
     const Request& request = **next;
     const uint64_t bytes = BytesOf(request);
@@ -45,10 +41,11 @@ std::vector<const Intake::Request*> Intake::LetIn(Door& door) const {
     door.bytes += bytes;
     door.peer_bytes[request.peer] += bytes;
     door.reading[&request] = MonotonicNow();
-    entering.push_back(&request);
+    reads.push_back(request.read);
     next = door.waiting.erase(next);
   }
-  return entering;
+  lock.Release();
+  for (const auto& read : reads) read();
 }
 
 absl::Status Intake::Enter(const Request& request) {
@@ -60,9 +57,7 @@ absl::Status Intake::Enter(const Request& request) {
                      " requests wait to be received (--max_queued_bytes)")));
   }
   door.waiting.push_back(&request);
-  const auto entering = LetIn(door);
-  lock.Release();
-  Read(entering);
+  LetIn(door, lock);
   return absl::OkStatus();
 }
 
@@ -70,9 +65,7 @@ bool Intake::Withdraw(const Request& request) {
   absl::ReleasableMutexLock lock(mutex_);
   Door& door = DoorOf(request);
   if (door.waiting.remove(&request) == 0) return false;
-  const auto entering = LetIn(door);
-  lock.Release();
-  Read(entering);
+  LetIn(door, lock);
   return true;
 }
 
@@ -84,9 +77,7 @@ void Intake::Leave(const Request& request) {
   own->second -= BytesOf(request);
   if (own->second == 0) door.peer_bytes.erase(own);
   door.reading.erase(&request);
-  const auto entering = LetIn(door);
-  lock.Release();
-  Read(entering);
+  LetIn(door, lock);
 }
 
 void Intake::AbortSlowReads() {

@@ -8,7 +8,6 @@
 #include <optional>
 #include <string>
 #include <thread>
-#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
@@ -57,8 +56,8 @@ class Intake {
     return doors_[request.declared.has_value()];
   }
   uint64_t BytesOf(const Request& request) const;
-  // Takes the waiting requests that have room. The caller reads them, without the mutex.
-  std::vector<const Request*> LetIn(Door& door) const;
+  // Takes the waiting requests that have room, and releases `lock` to read them.
+  void LetIn(Door& door, absl::ReleasableMutexLock& lock) const;
   void AbortSlowReads();
 
   const Limits limits_;

@@ -36,24 +36,21 @@ absl::Status CheckPeer(const Request& request, const Context& context) {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::optional<CallId>> FindCallId(const Context& context) {
-  const std::optional<std::string_view> text = FindMetadata(context, "fp8d-call-id");
-  if (!text) return std::nullopt;
-  const std::pair<std::string_view, std::string_view> parts =
-      absl::StrSplit(*text, absl::MaxSplits('.', 1));
-  CallId id;
-  if (absl::SimpleAtoi(parts.first, &id.caller) && absl::SimpleAtoi(parts.second, &id.number)) {
-    return id;
+// Gives `call` the id and the epoch that its client has sent.
+absl::Status ReadMetadata(const Context& context, Call& call) {
+  if (const auto text = FindMetadata(context, "fp8d-call-id")) {
+    const std::pair<std::string_view, std::string_view> parts =
+        absl::StrSplit(*text, absl::MaxSplits('.', 1));
+    CallId id;
+    if (!absl::SimpleAtoi(parts.first, &id.caller) || !absl::SimpleAtoi(parts.second, &id.number)) {
+      return Invalid("the metadata fp8d-call-id is ", Quote(*text),
+                     ", but must be two numbers with a dot between");
+    }
+    if (!call.session_id.empty() && !call.chunk) call.id = id;
   }
-  return Invalid("the metadata fp8d-call-id is ", Quote(*text),
-                 ", but must be two numbers with a dot between");
-}
-
-absl::StatusOr<std::optional<uint64_t>> FindEpoch(const Context& context) {
-  const std::optional<std::string_view> text = FindMetadata(context, "fp8d-epoch");
-  if (!text) return std::nullopt;
-  if (uint64_t epoch = 0; absl::SimpleAtoi(*text, &epoch)) return epoch;
-  return Invalid("the metadata fp8d-epoch is ", Quote(*text), ", but must be a number");
+  const auto epoch = FindMetadata(context, "fp8d-epoch");
+  if (!epoch || absl::SimpleAtoi(*epoch, &call.epoch.emplace())) return absl::OkStatus();
+  return Invalid("the metadata fp8d-epoch is ", Quote(*epoch), ", but must be a number");
 }
 
 class Service final : public v1::Fp8Service::Service {
@@ -211,9 +208,7 @@ class Service final : public v1::Fp8Service::Service {
     } else {
       call.operations.emplace_back(*std::move(decoded));
     }
-    const absl::StatusOr<std::optional<CallId>> id = FindCallId(*context);
-    if (!id.ok()) return reply.Send(id.status());
-    if (!call.session_id.empty() && !call.chunk) call.id = *id;
+    if (const absl::Status read = ReadMetadata(*context, call); !read.ok()) return reply.Send(read);
     call.on_response = [this, &reply, client](uint64_t bytes) {
       reply.Hold(backlog_, client, bytes);
     };
@@ -223,9 +218,6 @@ class Service final : public v1::Fp8Service::Service {
       return context->IsCancelled() &&
              (!spoils || !resent || context->deadline() <= std::chrono::system_clock::now());
     };
-    const absl::StatusOr<std::optional<uint64_t>> epoch = FindEpoch(*context);
-    if (!epoch.ok()) return reply.Send(epoch.status());
-    call.epoch = *epoch;
     dispatcher_.Submit(std::move(call), [&, client](const absl::StatusOr<Outcome>& outcome) {
       if (!outcome.ok()) return reply.Send(outcome.status());
       if constexpr (kIsRun) {

@@ -14,7 +14,6 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
-#include "absl/strings/cord.h"
 #include "absl/synchronization/mutex.h"
 #include "absl/time/time.h"
 #include "server/base/clock.h"
@@ -193,15 +192,14 @@ class LeaseTable {
   }
 
   static absl::Status Expired(std::string_view id, const Erased& erased) {
-    absl::Status status = absl::NotFoundError(
+    const std::string message =
         absl::StrCat("session ", Quote(id), " expired after ", absl::FormatDuration(erased.length),
                      " without a call, and its scaling state ",
                      erased.evicted ? "was erased to make room for other expired sessions "
                                       "(--max_sessions, --max_scaling_bytes)"
                                     : "is no longer kept (--keep_expired)",
-                     "; open a new one from exported state"));
-    status.SetPayload(kReasonKey, absl::Cord("SESSION_EXPIRED"));
-    return status;
+                     "; open a new one from exported state");
+    return WithReason("SESSION_EXPIRED", absl::NotFoundError(message));
   }
 
   const uint64_t max_sessions_;

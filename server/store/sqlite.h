@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -14,6 +15,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/status_macros.h"
+#include "absl/status/statusor.h"
 
 namespace fp8d::sqlite {
 
@@ -73,6 +75,18 @@ class Database {
   template <typename... Arguments>
   absl::Status Run(const char* sql, const Arguments&... arguments) {
     return Query(sql, [](const Row&) { return absl::OkStatus(); }, arguments...);
+  }
+
+  // The result of a query that gives one integer, or no row.
+  template <typename... Arguments>
+  absl::StatusOr<std::optional<int64_t>> Integer(const char* sql, const Arguments&... arguments) {
+    std::optional<int64_t> result;
+    const auto note = [&](const Row& row) {
+      result = row.Integer(0);
+      return absl::OkStatus();
+    };
+    ABSL_RETURN_IF_ERROR(Query(sql, note, arguments...));
+    return result;
   }
 
   // Any number of statements, which are not kept.

@@ -2,7 +2,6 @@
 
 #include <optional>
 #include <string>
-#include <utility>
 
 #include "server/base/errors.h"
 #include "server/messages/validate.h"
@@ -160,13 +159,7 @@ absl::Status CheckNoOrphans(Database& database) {
 }
 
 absl::StatusOr<std::optional<int64_t>> KeyOf(Database& database, std::string_view id) {
-  std::optional<int64_t> key;
-  const auto note = [&](const Row& row) {
-    key = row.Integer(0);
-    return absl::OkStatus();
-  };
-  ABSL_RETURN_IF_ERROR(database.Query("SELECT key FROM sessions WHERE id = ?", note, id));
-  return key;
+  return database.Integer("SELECT key FROM sessions WHERE id = ?", id);
 }
 
 }  // namespace

@@ -1,5 +1,7 @@
 #include "server/store/store_schema.h"
 
+#include <optional>
+
 #include "absl/strings/str_replace.h"
 #include "server/base/errors.h"
 #include "server/store/store.h"
@@ -48,12 +50,8 @@ CREATE TRIGGER $_delete AFTER DELETE ON $ BEGIN
 )sql";
 
 absl::StatusOr<int64_t> ReadNumber(Database& database, const char* sql) {
-  int64_t number = 0;
-  ABSL_RETURN_IF_ERROR(database.Query(sql, [&](const Row& row) {
-    number = row.Integer(0);
-    return absl::OkStatus();
-  }));
-  return number;
+  ABSL_ASSIGN_OR_RETURN(const std::optional<int64_t> number, database.Integer(sql));
+  return number.value_or(0);
 }
 
 absl::StatusOr<int64_t> SumOfChecksums(Database& database) {
@@ -76,16 +74,12 @@ absl::StatusOr<uint32_t> SchemaChecksum(Database& database) {
 absl::StatusOr<uint64_t> CheckTotals(Database& database) {
   ABSL_ASSIGN_OR_RETURN(const int64_t checksums, SumOfChecksums(database));
   ABSL_ASSIGN_OR_RETURN(const uint32_t schema, SchemaChecksum(database));
-  absl::StatusOr<uint64_t> writes =
-      absl::DataLossError("its tables do not add up to the checksums in `totals`");
-  const auto note = [&](const Row& row) {
-    writes = row.Integer(0);
-    return absl::OkStatus();
-  };
-  ABSL_RETURN_IF_ERROR(
-      database.Query("SELECT writes FROM totals WHERE checksums = ? AND schema_checksum = ?", note,
-                     checksums, schema));
-  return writes;
+  ABSL_ASSIGN_OR_RETURN(
+      const std::optional<int64_t> writes,
+      database.Integer("SELECT writes FROM totals WHERE checksums = ? AND schema_checksum = ?",
+                       checksums, schema));
+  if (writes) return *writes;
+  return absl::DataLossError("its tables do not add up to the checksums in `totals`");
 }
 
 }  // namespace
