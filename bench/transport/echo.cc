@@ -68,22 +68,25 @@ absl::Status ServeEcho(const ChannelArguments& arguments) {
   return absl::OkStatus();
 }
 
-std::function<absl::Status()> StripedEcho(const std::string& address, std::span<const std::byte> bytes,
-                                       const client::ClientOptions& options,
-                                       const ChannelArguments& arguments) {
+std::function<absl::Status()> StripedEcho(const std::string& address,
+                                          std::span<const std::byte> bytes,
+                                          const client::ClientOptions& options,
+                                          const ChannelArguments& arguments) {
   grpc::ChannelArguments settings = client::internal::ChannelSettings();
   for (const auto& [name, value] : arguments) settings.SetInt(name, value);
   std::vector<std::shared_ptr<Echo::Stub>> stubs(options.connections);
-  for (auto& stub : stubs) stub = Echo::NewStub(client::internal::OpenChannel(address, settings));
+  const auto plain = grpc::InsecureChannelCredentials();
+  for (auto& stub : stubs)
+    stub = Echo::NewStub(grpc::CreateCustomChannel(address, plain, settings));
   return [=] {
-  const size_t chunk = options.chunk_bytes;
-  const client::internal::Lender lender;
-  const auto echo = [&](size_t index, size_t lane) {
-    const std::span<const std::byte> rest = bytes.subspan(index * chunk);
-    CordPayload request;
-    request.set_data(lender.Lend(rest.first(std::min(chunk, rest.size()))));
-    return Exchange(*stubs[lane % stubs.size()], &Echo::Stub::EchoCord, request);
-  };
+    const size_t chunk = options.chunk_bytes;
+    const client::internal::Lender lender;
+    const auto echo = [&](size_t index, size_t lane) {
+      const std::span<const std::byte> rest = bytes.subspan(index * chunk);
+      CordPayload request;
+      request.set_data(lender.Lend(rest.first(std::min(chunk, rest.size()))));
+      return Exchange(*stubs[lane % stubs.size()], &Echo::Stub::EchoCord, request);
+    };
     return client::internal::ParallelFor((bytes.size() + chunk - 1) / chunk,
                                          options.calls_in_flight, echo);
   };

@@ -1,5 +1,8 @@
 // The tables of tensors that already lie in memory which the server maps.
 
+#include <grpcpp/create_channel.h>
+#include <grpcpp/security/credentials.h>
+
 #include <algorithm>
 #include <memory>
 #include <vector>
@@ -77,7 +80,8 @@ absl::StatusOr<double> TimeKernels(const Setup& setup, const client::Session& se
     to.mutable_data_to()->set_offset(offset);
     offset += item.input.shape[0] * item.input.shape[1];
   }
-  v1::Fp8Service::Stub stub(client::internal::OpenChannel(setup.unix_address));
+  v1::Fp8Service::Stub stub(grpc::CreateCustomChannel(
+      setup.unix_address, grpc::InsecureChannelCredentials(), client::internal::ChannelSettings()));
   std::vector<double> seconds(11);
   for (double& compute : seconds) {
     grpc::ClientContext context;

@@ -3,8 +3,8 @@ find_package(dlpack CONFIG REQUIRED)
 # Static, so that a program that also links fp8d::proto or the server registers each message once.
 add_library(fp8d_client STATIC
   calls/backward.cc calls/block.cc calls/call.cc calls/casts.cc calls/chain.cc calls/client.cc
-  calls/experts.cc calls/forward.cc calls/handle.cc calls/layers.cc calls/linear.cc
-  calls/server_tensor.cc calls/session.cc
+  calls/forward.cc calls/handle.cc calls/layers.cc calls/linear.cc calls/server_tensor.cc
+  calls/session.cc
   recovery/failover.cc recovery/recovery_state.cc recovery/servers.cc recovery/session_failover.cc
   recovery/session_locator.cc
   transport/addresses.cc transport/arena.cc transport/batch.cc transport/credentials.cc

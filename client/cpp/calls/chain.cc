@@ -7,7 +7,6 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
-#include "client/cpp/calls/layers.h"
 #include "client/cpp/tensors/wire.h"
 
 namespace fp8d::client::internal {
@@ -34,14 +33,6 @@ absl::StatusOr<Chain> Chain::Of(std::shared_ptr<SessionFailover> session,
     }
   }
   return chain;
-}
-
-absl::Status Chain::Restore(ServerBinding& binding) const {
-  Layers known(session->recovery_state(), binding);
-  for (const Linear& layer : layers) {
-    ABSL_RETURN_IF_ERROR(known.Restore(layer.name()));
-  }
-  return absl::OkStatus();
 }
 
 Strides StridesFor(const Stage& stage) {

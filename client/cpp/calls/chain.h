@@ -28,9 +28,6 @@ struct Chain {
   // Such a chain is sent as a layer, and any other as a block.
   bool is_one_layer() const { return stages.size() == 1 && layers.size() == 1; }
 
-  // Makes again the layers that this server lacks.
-  absl::Status Restore(ServerBinding& binding) const;
-
   std::shared_ptr<SessionFailover> session;
   // Never empty.
   std::vector<Stage> stages;

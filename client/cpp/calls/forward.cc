@@ -1,10 +1,10 @@
 #include <cstdint>
-#include <optional>
 #include <string_view>
 #include <variant>
 
 #include "absl/status/status_macros.h"
 #include "client/cpp/calls/chain.h"
+#include "client/cpp/calls/layers.h"
 #include "client/cpp/tensors/wire.h"
 
 namespace fp8d::client::internal {
@@ -58,7 +58,8 @@ Shape OutputShape(const Chain& chain, Shape shape) {
 absl::StatusOr<ForwardResult> ForwardOn(ServerBinding& binding, const Chain& chain,
                                         const Operand& input, const ForwardOptions& options,
                                         const Routing* routing) {
-  ABSL_RETURN_IF_ERROR(chain.Restore(binding));
+  Layers layers(chain.session->recovery_state(), binding);
+  for (const Linear& layer : chain.layers) ABSL_RETURN_IF_ERROR(layers.Restore(layer.name()));
   const TensorType given = TensorType::Of(input);
   PassRun run(*chain.session, binding);
   Call& call = run.call();

@@ -44,16 +44,6 @@ absl::Span<const std::string> FirstBatch(absl::Span<const std::string> names,
   return names;
 }
 
-absl::Status NoLayer(std::string_view name) {
-  return absl::NotFoundError(absl::StrCat("the session has no ", LayerLabel(name)));
-}
-
-absl::Status WeightsLost(std::string_view name) {
-  return Lost(
-      absl::StrCat("the weights of ", LayerLabel(name), ", of which no copy is kept here"),
-      "give all of them to SetWeights(), or let the holder that last set them use the layer");
-}
-
 }  // namespace
 
 absl::Status Layers::RestoreFromCopy(RecoveryState& recovery_state, ServerBinding& binding,
@@ -116,7 +106,8 @@ absl::StatusOr<uint64_t> Layers::SetWeights(std::string_view name, const Weights
   const std::optional<LayerRecord> missing = recovery_state_.MissingLayer(name, channel_.epoch());
   if (!missing || !IsWhole(weights, missing->info)) {
     ABSL_RETURN_IF_ERROR(Restore(name));
-  } else if (absl::Status found = Find(name, &*missing, absl::ZeroDuration()).status(); absl::IsDataLoss(found)) {
+  } else if (absl::Status found = Find(name, &*missing, absl::ZeroDuration()).status();
+             absl::IsDataLoss(found)) {
     const absl::StatusOr<v1::Layer> made = SendCreate(missing->info, weights, /*weight_id=*/0);
     if (made.ok()) {
       ABSL_RETURN_IF_ERROR(NoteWeights(name, weights, *made));
@@ -139,17 +130,17 @@ absl::StatusOr<uint64_t> Layers::SetWeights(std::string_view name, const Weights
   return response.layer().weight_version();
 }
 
-absl::StatusOr<AccumulatedGradients> Layers::Fetch(const LayerInfo& layer,
+absl::StatusOr<AccumulatedGradients> Layers::Fetch(const Linear& layer,
                                                    const FetchOptions& options) {
   v1::FetchGradientsRequest request;
-  request.set_layer(layer.name);
+  request.set_layer(layer.name());
   request.set_dtype(ToProto(options.dtype));
   request.set_keep(options.keep);
   Call call(binding_);
   call.Expect(
-      {options.dtype, {layer.out_features, layer.in_features}},
+      {options.dtype, {layer.out_features(), layer.in_features()}},
       [&] { return request.mutable_grad_weight_to(); }, options.gpu);
-  if (layer.has_bias) call.ExpectInline({options.dtype, {layer.out_features}});
+  if (layer.has_bias()) call.ExpectInline({options.dtype, {layer.out_features()}});
   AccumulatedGradients result;
   ABSL_RETURN_IF_ERROR(call.Make(&Stub::FetchGradients, request,
                                  [&](const auto& response, TensorCodec& codec) -> absl::Status {
@@ -228,11 +219,17 @@ absl::StatusOr<v1::Layer> Layers::Find(std::string_view name, const LayerRecord*
     const auto record = std::ranges::find_if(response.lost_layers(), named);
     const bool recorded = record != response.lost_layers().end();
     // A server that gives no ids leaves no records.
-    if (!recorded && (known == nullptr || known->weight_id != 0)) return NoLayer(name);
+    if (!recorded && (known == nullptr || known->weight_id != 0)) {
+      return absl::NotFoundError(absl::StrCat("the session has no ", LayerLabel(name)));
+    }
     const bool was_last_writer =
         known != nullptr && known->written &&
         (!recorded || known->info.weight_version >= record->weight_version());
-    if (was_last_writer || absl::Now() >= deadline) return WeightsLost(name);
+    if (was_last_writer || absl::Now() >= deadline) {
+      return Lost(
+          absl::StrCat("the weights of ", LayerLabel(name), ", of which no copy is kept here"),
+          "give all of them to SetWeights(), or let the holder that last set them use the layer");
+    }
     ABSL_RETURN_IF_ERROR(SleepAbout(absl::Milliseconds(200)));
   }
 }

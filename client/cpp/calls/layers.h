@@ -37,7 +37,7 @@ class Layers {
   absl::StatusOr<LayerInfo> Get(std::string_view name);
   // Returns the new weight version.
   absl::StatusOr<uint64_t> SetWeights(std::string_view name, const Weights& weights);
-  absl::StatusOr<AccumulatedGradients> Fetch(const LayerInfo& layer, const FetchOptions& options);
+  absl::StatusOr<AccumulatedGradients> Fetch(const Linear& layer, const FetchOptions& options);
   absl::Status Delete(std::string_view name);
 
   // As Session::RestartStep.
@@ -53,7 +53,8 @@ class Layers {
                                        std::optional<uint64_t> weight_id);
   // DATA_LOSS for a layer that is lost. It waits if another holder may restore it. `known` may
   // be null.
-  absl::StatusOr<v1::Layer> Find(std::string_view name, const LayerRecord* known, absl::Duration wait);
+  absl::StatusOr<v1::Layer> Find(std::string_view name, const LayerRecord* known,
+                                 absl::Duration wait);
   absl::Status NotePresent(std::string_view name);
   // Notes that this server has the layer, with `changed` in place of its earlier weights.
   absl::Status NoteWeights(std::string_view name, const Weights& changed, const v1::Layer& layer);

@@ -7,7 +7,6 @@
 #include "client/cpp/calls/chain.h"
 #include "client/cpp/calls/layers.h"
 #include "client/cpp/recovery/session_failover.h"
-#include "client/cpp/tensors/wire.h"
 
 namespace fp8d::client {
 
@@ -46,11 +45,7 @@ absl::StatusOr<AccumulatedGradients> Linear::FetchGradients(const FetchOptions& 
     Layers layers(recovery_state, binding);
     ABSL_RETURN_IF_ERROR(layers.Restore(name_));
     const uint64_t resends = binding.channel()->resends();
-    absl::StatusOr<AccumulatedGradients> sums = layers.Fetch({.name = name_,
-                                                              .in_features = in_features_,
-                                                              .out_features = out_features_,
-                                                              .has_bias = has_bias_},
-                                                             options);
+    absl::StatusOr<AccumulatedGradients> sums = layers.Fetch(*this, options);
     if (sums.ok() && !options.keep) recovery_state.SetSums(name_, "");
     // A try whose answer was lost with the server may have taken the sums, whoever added to them.
     const bool taken = !options.keep && internal::IsDisplaced(sums.status()) &&

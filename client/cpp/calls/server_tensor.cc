@@ -19,11 +19,6 @@ using internal::ServerBinding;
 struct ServerTensor::Buffer {
   ~Buffer() { Replace(""); }
 
-  std::string Id() const {
-    absl::MutexLock lock(mutex);
-    return id;
-  }
-
   // What cannot be deleted here is freed when its session ends.
   void Replace(std::string other) const {
     {
@@ -42,7 +37,10 @@ struct ServerTensor::Buffer {
 ServerTensor::ServerTensor(std::shared_ptr<const Buffer> buffer, DType dtype, Shape shape)
     : buffer_(std::move(buffer)), dtype_(dtype), shape_(std::move(shape)) {}
 
-std::string ServerTensor::buffer_id() const { return buffer_->Id(); }
+std::string ServerTensor::buffer_id() const {
+  absl::MutexLock lock(buffer_->mutex);
+  return buffer_->id;
+}
 
 absl::StatusOr<Tensor> ServerTensor::Read() const {
   const v1::Tensor stored = internal::TensorType::Of(*this).At(internal::PlaceOf(*this));

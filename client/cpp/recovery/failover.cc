@@ -29,7 +29,7 @@ absl::Status Failover::Reopen() {
     recovering_ = true;
     old = binding_;
   }
-  const ScopedRetryBudget none(nullptr);
+  const ScopedBounds no_waiting(Bounds::Current().With(nullptr));
   absl::StatusOr<std::shared_ptr<ServerBinding>> next = Recover(old);
   absl::MutexLock lock(mutex_);
   recovering_ = false;
@@ -54,7 +54,7 @@ absl::Status Failover::Pass(absl::FunctionRef<absl::Status(ServerBinding&)> work
   std::shared_ptr<ServerBinding> binding;
   const auto has_left = [&] { return HasLeft(*binding->channel(), /*silent=*/true); };
   RetryBudget retry_budget(servers_->options().reconnect, has_left);
-  const ScopedRetryBudget scope(&retry_budget);
+  const ScopedBounds scope(Bounds::Current().With(&retry_budget));
   absl::Status status;
   for (bool first = true;; first = false) {
     const std::shared_ptr<ServerBinding> before = std::move(binding);

@@ -178,12 +178,6 @@ absl::Status StartCopy(const Gpu& gpu, std::byte* to, const std::byte* from, siz
   });
 }
 
-absl::Status Copy(const Gpu& gpu, std::byte* to, const std::byte* from, size_t size) {
-  if (size == 0) return absl::OkStatus();
-  ABSL_RETURN_IF_ERROR(StartCopy(gpu, to, from, size));
-  return Synchronize(gpu);
-}
-
 absl::Status Synchronize(const Gpu& gpu) {
   return OnGpu(gpu.ordinal, [&] { return Api().synchronize_stream(gpu.stream); });
 }

@@ -23,11 +23,14 @@ absl::StatusOr<std::shared_ptr<std::byte>> Allocate(int ordinal, size_t size);
 // Maps memory that another process exported. The descriptor stays the caller's.
 absl::StatusOr<std::shared_ptr<std::byte>> Import(int ordinal, int descriptor, size_t size);
 
-// Either end may lie on the host or on a GPU. The first only queues the copy on `gpu`'s stream.
+// Either end may lie on the host or on a GPU. This only queues the copy on `gpu`'s stream.
 absl::Status StartCopy(const Gpu& gpu, std::byte* to, const std::byte* from, size_t size);
-absl::Status Copy(const Gpu& gpu, std::byte* to, const std::byte* from, size_t size);
-
 absl::Status Synchronize(const Gpu& gpu);
+
+inline absl::Status Copy(const Gpu& gpu, std::byte* to, const std::byte* from, size_t size) {
+  const absl::Status started = StartCopy(gpu, to, from, size);
+  return started.ok() && size > 0 ? Synchronize(gpu) : started;
+}
 
 }  // namespace fp8d::client::internal::cuda
 

@@ -27,22 +27,16 @@ constexpr std::array<DLDataType, 6> kDlTypes = {{{kDLFloat, 32, 1},
                                                  {kDLFloat8_e8m0fnu, 8, 1}}};
 
 struct DlExport {
-  explicit DlExport(Tensor exported) : tensor(std::move(exported)) {}
-
   Tensor tensor;
   Shape shape;
   std::vector<int64_t> strides;
   DLManagedTensorVersioned managed;
 };
 
-void DeleteDlExport(DLManagedTensorVersioned* managed) {
-  delete static_cast<DlExport*>(managed->manager_ctx);
-}
-
 }  // namespace
 
 DLManagedTensorVersioned* ToDLPack(Tensor tensor) {
-  auto* owner = new DlExport(std::move(tensor));
+  auto* owner = new DlExport{std::move(tensor)};
   owner->shape = owner->tensor.shape();
   owner->strides.assign(owner->shape.size(), 1);
   for (size_t i = owner->shape.size(); i-- > 1;) {
@@ -52,7 +46,7 @@ DLManagedTensorVersioned* ToDLPack(Tensor tensor) {
   owner->managed = {
       .version = kDlVersion,
       .manager_ctx = owner,
-      .deleter = DeleteDlExport,
+      .deleter = [](auto* managed) { delete static_cast<DlExport*>(managed->manager_ctx); },
       .dl_tensor = {.data = owner->tensor.mutable_bytes().data(),
                     .device = gpu ? DLDevice{kDLCUDA, gpu->ordinal} : DLDevice{kDLCPU, 0},
                     .ndim = static_cast<int32_t>(owner->shape.size()),

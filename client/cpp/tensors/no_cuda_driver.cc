@@ -25,10 +25,6 @@ absl::Status StartCopy(const Gpu&, std::byte*, const std::byte*, size_t size) {
   return size == 0 ? absl::OkStatus() : NoDriver();
 }
 
-absl::Status Copy(const Gpu& gpu, std::byte* to, const std::byte* from, size_t size) {
-  return StartCopy(gpu, to, from, size);
-}
-
 absl::Status Synchronize(const Gpu&) { return NoDriver(); }
 
 }  // namespace fp8d::client::internal::cuda

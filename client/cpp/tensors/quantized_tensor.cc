@@ -7,13 +7,25 @@
 namespace fp8d::client {
 
 Shape ScaleShape(const Shape& shape, Granularity granularity) {
-  if (granularity == Granularity::kTensor) return {};
-  const auto groups = [](int64_t length, int64_t size) {
-    return size == 0 ? 1 : (length + size - 1) / size;
-  };
-  const internal::Matrix matrix = internal::Fold(shape);
-  const internal::Matrix group = internal::GroupSize(granularity);
-  return {groups(matrix.rows, group.rows), groups(matrix.columns, group.columns)};
+  const auto [rows, columns] = internal::Fold(shape);
+  const auto groups = [](int64_t length, int64_t size) { return (length + size - 1) / size; };
+  switch (granularity) {
+    case Granularity::kTensor:
+      return {};
+    case Granularity::kRow:
+      return {rows, 1};
+    case Granularity::kColumn:
+      return {1, columns};
+    case Granularity::k1x128:
+      return {rows, groups(columns, 128)};
+    case Granularity::k128x1:
+      return {groups(rows, 128), columns};
+    case Granularity::k128x128:
+      return {groups(rows, 128), groups(columns, 128)};
+    case Granularity::kMx:
+      return {rows, groups(columns, 32)};
+  }
+  return {0, 0};  // No enumerator, so the server refuses it.
 }
 
 DequantizeItem QuantizedTensor::ToDequantizeItem(DType dtype) const {

@@ -36,26 +36,6 @@ Matrix Fold(const Shape& shape) {
   return matrix;
 }
 
-Matrix GroupSize(Granularity granularity) {
-  switch (granularity) {
-    case Granularity::kTensor:
-      break;
-    case Granularity::kRow:
-      return {1, 0};
-    case Granularity::kColumn:
-      return {0, 1};
-    case Granularity::k1x128:
-      return {1, 128};
-    case Granularity::k128x1:
-      return {128, 1};
-    case Granularity::k128x128:
-      return {128, 128};
-    case Granularity::kMx:
-      return {1, 32};
-  }
-  return {0, 0};
-}
-
 std::optional<size_t> Extent(const TensorView& view) {
   size_t elements = Fold(view.shape).elements();
   if (elements > 0 && !view.strides.empty()) {

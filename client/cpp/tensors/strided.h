@@ -6,7 +6,6 @@
 #include <optional>
 #include <span>
 
-#include "fp8d/quantize.h"
 #include "fp8d/tensor.h"
 
 namespace fp8d::client::internal {
@@ -20,9 +19,6 @@ struct Matrix {
 
 // ByteSize() must accept `shape`.
 Matrix Fold(const Shape& shape);
-
-// 0 stands for the whole length of that axis.
-Matrix GroupSize(Granularity granularity);
 
 // The bytes from a view's first element to the end of its last; absent on overflow. The view's
 // shape must be valid, with one stride a dimension or none at all.

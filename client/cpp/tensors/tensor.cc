@@ -14,8 +14,18 @@
 namespace fp8d::client {
 
 size_t ElementSize(DType dtype) {
-  if (dtype == DType::kFp32) return 4;
-  return dtype == DType::kBf16 || dtype == DType::kFp16 ? 2 : 1;
+  switch (dtype) {
+    case DType::kFp32:
+      return 4;
+    case DType::kBf16:
+    case DType::kFp16:
+      return 2;
+    case DType::kE4M3:
+    case DType::kE5M2:
+    case DType::kE8M0:
+      return 1;
+  }
+  return 0;  // A newer server may send a type that has no name here.
 }
 
 std::string ToString(const Shape& shape) {

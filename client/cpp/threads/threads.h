@@ -25,6 +25,8 @@ struct Bounds {
   static Bounds& Current();
 
   bool any() const { return deadline != absl::InfiniteFuture() || stop.stop_possible(); }
+  // The same bounds under another budget; null for none.
+  Bounds With(RetryBudget* budget) const { return {deadline, stop, budget}; }
   // An error once either has ended them.
   absl::Status Check() const;
 

@@ -81,10 +81,13 @@ absl::StatusOr<std::shared_ptr<Segment>> Arena::Open(const v1::CreateBufferRespo
   }
   const absl::Duration timeout =
       std::min(channel_.options().connect_timeout, Bounds::Current().deadline - absl::Now());
+  v1::HandoverRequest request;
+  request.set_authorization(channel_.credentials().authorization());
+  request.set_session_id(session_id_);
+  request.set_buffer_id(buffer.buffer_id());
   ABSL_ASSIGN_OR_RETURN(
       std::shared_ptr<std::byte> mapping,
-      MapSharedBuffer(channel_.handover_path(), channel_.credentials().authorization(),
-                      {session_id_, buffer.buffer_id(), buffer.size(), ordinal}, timeout));
+      MapSharedBuffer(channel_.handover_path(), request, buffer.size(), ordinal, timeout));
   auto segment =
       std::make_shared<Segment>(buffer.buffer_id(), buffer.size(), std::move(mapping), ordinal);
   if (!tested_) {

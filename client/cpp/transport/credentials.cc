@@ -77,8 +77,6 @@ bool Credentials::ReloadToken() {
   return !token_file_.empty() && accepted_;
 }
 
-void Credentials::ReloadTls() { ReadTls().IgnoreError(); }
-
 absl::Status Credentials::ReadToken() {
   if (token_file_.empty()) return absl::OkStatus();
   ABSL_ASSIGN_OR_RETURN(const std::string text, ReadSecret("token", token_file_));

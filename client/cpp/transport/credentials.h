@@ -30,12 +30,11 @@ class Credentials {
   void NoteAccepted() { accepted_ = true; }
   // After a refusal. Returns whether another try may succeed.
   bool ReloadToken();
-  // After a connection has failed.
-  void ReloadTls();
+  // Again after a connection has failed.
+  absl::Status ReadTls();
 
  private:
   absl::Status ReadToken();
-  absl::Status ReadTls();
 
   // Constant after Load().
   std::string token_file_;

@@ -1,7 +1,5 @@
 #include "client/cpp/transport/grpc_channel.h"
 
-#include <grpcpp/create_channel.h>
-
 namespace fp8d::client::internal {
 
 grpc::ChannelArguments ChannelSettings() {
@@ -18,12 +16,6 @@ grpc::ChannelArguments ChannelSettings() {
   arguments.SetInt("grpc.http2.ping_timeout_ms", kPingMilliseconds);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   return arguments;
-}
-
-std::shared_ptr<grpc::Channel> OpenChannel(
-    const std::string& address, const grpc::ChannelArguments& arguments,
-    const std::shared_ptr<grpc::ChannelCredentials>& credentials) {
-  return grpc::CreateCustomChannel(address, credentials, arguments);
 }
 
 }  // namespace fp8d::client::internal

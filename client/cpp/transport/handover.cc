@@ -9,6 +9,7 @@
 #include <array>
 #include <cerrno>
 #include <cstring>
+#include <optional>
 #include <system_error>
 
 #include "absl/cleanup/cleanup.h"
@@ -83,13 +84,9 @@ absl::Status Exchange(const std::string& path, const std::string& request, absl:
 }  // namespace
 
 absl::StatusOr<std::shared_ptr<std::byte>> MapSharedBuffer(const std::string& socket_path,
-                                                           const std::string& authorization,
-                                                           const SharedBuffer& buffer,
+                                                           const v1::HandoverRequest& request,
+                                                           size_t size, std::optional<int> ordinal,
                                                            absl::Duration timeout) {
-  v1::HandoverRequest request;
-  request.set_authorization(authorization);
-  request.set_session_id(buffer.session_id);
-  request.set_buffer_id(buffer.id);
   v1::HandoverResponse response;
   int descriptor = -1;
   const absl::Cleanup close_descriptor = [&] {
@@ -97,8 +94,7 @@ absl::StatusOr<std::shared_ptr<std::byte>> MapSharedBuffer(const std::string& so
   };
   ABSL_RETURN_IF_ERROR(
       Exchange(socket_path, request.SerializeAsString(), timeout, response, descriptor));
-  const size_t size = buffer.size;
-  if (buffer.ordinal) return cuda::Import(*buffer.ordinal, descriptor, size);
+  if (ordinal) return cuda::Import(*ordinal, descriptor, size);
   void* base =
       mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, descriptor, 0);
   if (base == MAP_FAILED) return SystemFailure("mapping a shared buffer", errno);

@@ -8,22 +8,16 @@
 
 #include "absl/status/statusor.h"
 #include "absl/time/time.h"
+#include "fp8d/v1/buffer.pb.h"
 
 namespace fp8d::client::internal {
 
-struct SharedBuffer {
-  std::string session_id;
-  std::string id;
-  size_t size = 0;
-  // This process's ordinal of its GPU; absent for host memory.
-  std::optional<int> ordinal;
-};
-
 // Fetches the buffer's descriptor from the server's handover socket, and maps it. The mapping
-// depends on nothing else. FAILED_PRECONDITION means that another try would fail too.
+// depends on nothing else. FAILED_PRECONDITION means that another try would fail too. `ordinal` is
+// this process's for the buffer's GPU, and absent for host memory.
 absl::StatusOr<std::shared_ptr<std::byte>> MapSharedBuffer(const std::string& socket_path,
-                                                           const std::string& authorization,
-                                                           const SharedBuffer& buffer,
+                                                           const v1::HandoverRequest& request,
+                                                           size_t size, std::optional<int> ordinal,
                                                            absl::Duration timeout);
 
 }  // namespace fp8d::client::internal

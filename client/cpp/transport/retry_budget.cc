@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <random>
 #include <stop_token>
-#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "absl/synchronization/notification.h"
@@ -56,10 +55,5 @@ bool RetryBudget::HasLeft() {
   }
   return left_;
 }
-
-ScopedRetryBudget::ScopedRetryBudget(RetryBudget* retry_budget)
-    : outer_(std::exchange(Bounds::Current().retry_budget, retry_budget)) {}
-
-ScopedRetryBudget::~ScopedRetryBudget() { Bounds::Current().retry_budget = outer_; }
 
 }  // namespace fp8d::client::internal

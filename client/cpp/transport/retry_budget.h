@@ -40,18 +40,6 @@ class RetryBudget {
   absl::Time since_ ABSL_GUARDED_BY(mutex_) = absl::InfiniteFuture();
 };
 
-// Sets the retry budget of this thread's round trips while it lives; null for none.
-class ScopedRetryBudget {
- public:
-  explicit ScopedRetryBudget(RetryBudget* retry_budget);
-  ScopedRetryBudget(const ScopedRetryBudget&) = delete;
-  ScopedRetryBudget& operator=(const ScopedRetryBudget&) = delete;
-  ~ScopedRetryBudget();
-
- private:
-  RetryBudget* const outer_;
-};
-
 }  // namespace fp8d::client::internal
 
 #endif  // FP8D_CLIENT_CPP_TRANSPORT_RETRY_BUDGET_H_

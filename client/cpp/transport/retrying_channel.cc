@@ -2,7 +2,10 @@
 
 #include <grpcpp/channel.h>
 
+#include <grpcpp/create_channel.h>
+
 #include <algorithm>
+#include <random>
 #include <string_view>
 #include <utility>
 
@@ -103,17 +106,6 @@ uint64_t RetryingChannel::message_room() const {
   return limit - std::min(limit, kCallOverhead);
 }
 
-std::string RetryingChannel::UuidOf(const std::string& device) const {
-  const auto found = std::ranges::find(info_.devices, device, &DeviceInfo::name);
-  return found == info_.devices.end() ? "" : found->uuid;
-}
-
-Ticker::Ticket RetryingChannel::KeepAlive(const SessionInfo& session) {
-  return ticker_.Add(RenewalPeriod(session.lease), [this, id = session.id] {
-    return !absl::IsNotFound(RenewSession(id).status());
-  });
-}
-
 absl::StatusOr<v1::CreateBufferResponse> RetryingChannel::CreateBuffer(
     const std::string& session_id, uint64_t size, v1::BufferKind kind) {
   v1::CreateBufferRequest request;
@@ -170,15 +162,27 @@ RetryingChannel::Lane RetryingChannel::LaneOf(size_t lane) {
     // The name that no_proxy would match is gone, and a proxy could not reach a replica's IP.
     settings.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   }
-  found.channel = given_channel_ != nullptr ? given_channel_
-                                            : OpenChannel(address_.target, settings, credentials);
+  found.channel = given_channel_ != nullptr
+                      ? given_channel_
+                      : grpc::CreateCustomChannel(address_.target, credentials, settings);
   found.stub = std::make_shared<Stub>(found.channel);
   found.credentials = std::move(credentials);
   return found;
 }
 
+RetryingChannel::CallId RetryingChannel::NextCallId() {
+  const absl::MutexLock lock(callers_mutex_);
+  if (idle_callers_.empty()) {
+    std::random_device random;
+    return {std::uniform_int_distribution<uint64_t>()(random), 1};
+  }
+  const CallId last = idle_callers_.back();
+  idle_callers_.pop_back();
+  return {last.caller, last.number + 1};
+}
+
 absl::Status RetryingChannel::Invoke(const Label& label, size_t lane, Bind bind) {
-  const CallId id = label.has_call_id ? callers_.Take() : CallId();
+  const CallId id = label.has_call_id ? NextCallId() : CallId();
   const std::string call_id = label.has_call_id ? absl::StrCat(id.caller, ".", id.number) : "";
   const std::string bytes = std::to_string(label.bytes);
   const auto send = [&] {
@@ -192,7 +196,10 @@ absl::Status RetryingChannel::Invoke(const Label& label, size_t lane, Bind bind)
     return Attempt(bind(LaneOf(lane).stub), metadata);
   };
   absl::Status status = SendUntilHeard(send, lane);
-  if (label.has_call_id) callers_.Give(id);
+  if (label.has_call_id) {
+    const absl::MutexLock lock(callers_mutex_);
+    idle_callers_.push_back(id);
+  }
   if (status.ok()) return status;
   // Under the server's code, either would pass for a transport that cannot be used.
   if (HasReason(status, "OTHER_INSTANCE") || HasReason(status, "OTHER_EPOCH")) {
@@ -243,7 +250,7 @@ absl::Status RetryingChannel::SendUntilAdmitted(Try send) const {
     ABSL_RETURN_IF_ERROR(SleepAbout(pause));
     status = send();
   }
-  if (absl::IsUnavailable(status)) credentials_->ReloadTls();
+  if (absl::IsUnavailable(status)) credentials_->ReadTls().IgnoreError();
   return status;
 }
 

@@ -21,7 +21,6 @@
 #include "client/cpp/threads/threads.h"
 #include "client/cpp/threads/ticker.h"
 #include "client/cpp/transport/addresses.h"
-#include "client/cpp/transport/callers.h"
 #include "client/cpp/transport/credentials.h"
 #include "client/cpp/transport/retry_budget.h"
 #include "client/cpp/transport/round_trip.h"
@@ -72,8 +71,6 @@ class RetryingChannel {
   const ServerLimits& limits() const { return info_.limits; }
   // The bytes that the items of one message may take.
   uint64_t message_room() const;
-  // Empty for the CPU.
-  std::string UuidOf(const std::string& device) const;
   // Empty unless the address is a Unix socket's.
   const std::string& handover_path() const { return handover_path_; }
   bool may_share() const {
@@ -81,9 +78,6 @@ class RetryingChannel {
   }
 
   Ticker& ticker() { return ticker_; }
-  // Renews a lease that has just been renewed, until ticker() is told to stop. For a session that
-  // need not outlast this server.
-  Ticker::Ticket KeepAlive(const SessionInfo& session);
 
   // One round trip, within the thread's bounds and the client's call_timeout. It is sent again
   // while the server is busy, and if it is cut off. It waits for a server that is out of reach only
@@ -126,7 +120,7 @@ class RetryingChannel {
   // Waits for no server to come back, and gives up on a silent one after connect_timeout.
   template <typename Request, typename Response>
   absl::StatusOr<Response> Ask(Method<Request, Response> method, const Request& request) {
-    const ScopedRetryBudget none(nullptr);
+    const ScopedBounds no_waiting(Bounds::Current().With(nullptr));
     const ScopedDeadline deadline(options_.connect_timeout);
     return Call(method, request);
   }
@@ -160,6 +154,11 @@ class RetryingChannel {
     std::vector<Lane> all ABSL_GUARDED_BY(mutex);
   };
 
+  // The metadata "fp8d-call-id".
+  struct CallId {
+    uint64_t caller = 0;
+    uint64_t number = 0;
+  };
   // Each try takes its lane's present stub, since a rotated certificate replaces it.
   using Bind = absl::FunctionRef<RoundTrip(const std::shared_ptr<Stub>&)>;
   using Try = absl::FunctionRef<absl::Status()>;
@@ -188,6 +187,9 @@ class RetryingChannel {
 
   // Opens it at its first use, and again after the TLS files have changed.
   Lane LaneOf(size_t lane);
+  // Takes the caller that was given back last, whose next call frees the response that the server
+  // keeps.
+  CallId NextCallId();
   absl::Status Invoke(const Label& label, size_t lane, Bind bind);
   absl::Status SendUntilHeard(Try send, size_t lane);
   absl::Status SendUntilAdmitted(Try send) const;
@@ -200,7 +202,9 @@ class RetryingChannel {
   std::shared_ptr<Lanes> lanes_ = std::make_shared<Lanes>();
   std::string epoch_;
   ServerInfo info_;
-  Callers callers_;
+  absl::Mutex callers_mutex_;
+  // There are as many callers as there have been calls at once.
+  std::vector<CallId> idle_callers_ ABSL_GUARDED_BY(callers_mutex_);
   std::atomic<uint64_t> resends_ = 0;
   // Last, so that its chores end before the stubs do.
   Ticker ticker_;

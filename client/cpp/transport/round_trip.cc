@@ -9,7 +9,6 @@
 #include "absl/status/status_macros.h"
 #include "absl/strings/cord.h"
 #include "absl/synchronization/mutex.h"
-#include "absl/time/clock.h"
 #include "client/cpp/threads/threads.h"
 
 namespace fp8d::client::internal {
@@ -24,11 +23,9 @@ absl::Status ToStatus(const grpc::Status& status, const grpc::ClientContext& con
   if (status.ok()) return absl::OkStatus();
   absl::Status result(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
   const auto& trailers = context.GetServerTrailingMetadata();
-  if (const auto reason = trailers.find(kReasonKey); reason != trailers.end()) {
-    result.SetPayload(kReasonKey,
-                      absl::Cord(std::string_view(reason->second.data(), reason->second.size())));
-  }
-  return result;
+  const auto reason = trailers.find(kReasonKey);
+  if (reason == trailers.end()) return result;
+  return WithReason({reason->second.data(), reason->second.size()}, std::move(result));
 }
 
 // A round trip that its caller may leave.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstring>
 #include <string_view>
-#include <utility>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
@@ -17,9 +18,12 @@ constexpr absl::Duration kTrimPeriod = absl::Seconds(1);
 // A full quota costs each call no round trips for this long.
 constexpr absl::Duration kRefusalLife = absl::Seconds(1);
 
-absl::StatusOr<int> FindGpu(const std::string& device, const std::string& uuid) {
-  if (uuid.empty()) return absl::FailedPreconditionError("the server runs on the CPU");
-  ABSL_ASSIGN_OR_RETURN(const int ordinal, cuda::FindOrdinal(uuid));
+absl::StatusOr<int> FindGpu(const std::string& device, const std::vector<DeviceInfo>& devices) {
+  const auto found = std::ranges::find(devices, device, &DeviceInfo::name);
+  if (found == devices.end() || found->uuid.empty()) {
+    return absl::FailedPreconditionError("the server runs on the CPU");
+  }
+  ABSL_ASSIGN_OR_RETURN(const int ordinal, cuda::FindOrdinal(found->uuid));
   if (ordinal >= 0) return ordinal;
   return absl::FailedPreconditionError(absl::StrCat(
       "the session is on another GPU: none that this process sees has the UUID of the server's ",
@@ -34,10 +38,14 @@ TransferBuffers::TransferBuffers(std::shared_ptr<RetryingChannel> channel,
       session_id_(session.id),
       device_(session.device),
       owns_session_(owns_session),
-      renewal_(owns_session ? channel_->KeepAlive(session) : 0),
       cuda_{Transport::kCudaIpc, {*channel_, session_id_, v1::BUFFER_KIND_SHARED_CUDA}},
       host_{Transport::kSharedMemory, {*channel_, session_id_, v1::BUFFER_KIND_SHARED_HOST}},
-      private_(*channel_, session_id_, v1::BUFFER_KIND_PRIVATE) {}
+      private_(*channel_, session_id_, v1::BUFFER_KIND_PRIVATE) {
+  if (!owns_session) return;
+  renewal_ = channel_->ticker().Add(RenewalPeriod(session.lease), [this] {
+    return !absl::IsNotFound(channel_->RenewSession(session_id_).status());
+  });
+}
 
 TransferBuffers::~TransferBuffers() {
   channel_->ticker().Remove(trimming_);
@@ -121,7 +129,7 @@ bool TransferBuffers::Wants(const Path& path, const std::optional<Gpu>& gpu) con
 }
 
 absl::StatusOr<int> TransferBuffers::SessionGpu(const std::optional<Gpu>& gpu) {
-  std::call_once(gpu_sought_, [&] { ordinal_ = FindGpu(device_, channel_->UuidOf(device_)); });
+  std::call_once(gpu_sought_, [&] { ordinal_ = FindGpu(device_, channel_->devices()); });
   if (!ordinal_.ok() || !gpu || gpu->ordinal == *ordinal_) return ordinal_;
   return absl::FailedPreconditionError(
       absl::StrCat("the session is on another GPU: it is this process's GPU ", *ordinal_,

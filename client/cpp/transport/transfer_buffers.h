@@ -71,7 +71,7 @@ class TransferBuffers {
   const std::string session_id_;
   const std::string device_;
   const bool owns_session_;
-  const Ticker::Ticket renewal_;
+  Ticker::Ticket renewal_ = 0;
   Path cuda_;
   Path host_;
   Arena private_;
