@@ -30,7 +30,7 @@ add_library(fp8ctl_checkpoint STATIC
   convert/selection.cc convert/staging.cc convert/warnings.cc
   checkpoint/audit.cc checkpoint/checkpoint.cc checkpoint/config.cc checkpoint/experts.cc
   checkpoint/hub_cache.cc checkpoint/model_type.cc checkpoint/names.cc checkpoint/scales.cc
-  checkpoint/side_files.cc checkpoint/stored.cc checkpoint/weight.cc checkpoint/workers.cc)
+  checkpoint/stored.cc checkpoint/weight.cc checkpoint/workers.cc)
 target_include_directories(fp8ctl_checkpoint SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(fp8ctl_checkpoint
   PUBLIC fp8ctl_files fp8ctl_values nlohmann_json::nlohmann_json

@@ -3,6 +3,7 @@
 #include <functional>
 #include <iostream>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "absl/log/globals.h"
@@ -34,11 +35,8 @@ CLI::Option* AddEnum(CLI::App& command, const std::string& name, const std::stri
   std::vector<std::string> choices;
   choices.reserve(kCount);
   for (const Enum value : values) choices.emplace_back(Name(value));
-  return AddChoice(command, name, description, choices, [values, &to](const std::string& choice) {
-    for (const Enum value : values) {
-      if (Name(value) == choice) to = value;
-    }
-  });
+  return AddChoice(command, name, description, choices,
+                   [values, &to](const std::string& choice) { to = *Named(choice, values); });
 }
 
 std::string RefuseEmpty(const std::string& value) { return value.empty() ? "is empty" : ""; }
@@ -204,15 +202,18 @@ int Main(int argc, char** argv) {
   ProfileArgs profile_args;
   bool compare = false;
   AddGlobalOptions(app, global);
-  const CLI::App* info =
-      app.add_subcommand("info", "Show the server's version, transport, devices and limits");
-  const CLI::App* health = app.add_subcommand("health", "Succeed if --server is serving");
-  const CLI::App* sessions = AddSessions(app, sessions_args);
-  const CLI::App* quantize = AddQuantize(app, quantize_args, compare);
-  const CLI::App* dequantize = AddDequantize(app, dequantize_args);
-  const CLI::App* convert = AddConvert(app, convert_args);
-  const CLI::App* verify = AddVerify(app, verify_args);
-  const CLI::App* profile = AddProfile(app, profile_args);
+  const std::pair<const CLI::App*, std::function<absl::Status()>> commands[] = {
+      {app.add_subcommand("info", "Show the server's version, transport, devices and limits"),
+       [&] { return RunInfo(global); }},
+      {app.add_subcommand("health", "Succeed if --server is serving"),
+       [&] { return RunHealth(global); }},
+      {AddSessions(app, sessions_args), [&] { return RunSessions(global, sessions_args); }},
+      {AddQuantize(app, quantize_args, compare),
+       [&] { return (compare ? RunCompare : RunQuantize)(global, quantize_args); }},
+      {AddDequantize(app, dequantize_args), [&] { return RunDequantize(global, dequantize_args); }},
+      {AddConvert(app, convert_args), [&] { return RunConvert(global, convert_args); }},
+      {AddVerify(app, verify_args), [&] { return RunVerify(global, verify_args); }},
+      {AddProfile(app, profile_args), [&] { return RunProfile(global, profile_args); }}};
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& help_or_version) {
@@ -225,31 +226,16 @@ int Main(int argc, char** argv) {
   // Every failure of gRPC or of the embedded server reaches the user as a status.
   absl::InitializeLog();
   absl::SetStderrThreshold(absl::LogSeverityAtLeast::kFatal);
-  absl::Status status;
-  if (info->parsed()) {
-    status = RunInfo(global);
-  } else if (health->parsed()) {
-    status = RunHealth(global);
-  } else if (sessions->parsed()) {
-    status = RunSessions(global, sessions_args);
-  } else if (quantize->parsed()) {
-    status = compare ? RunCompare(global, quantize_args) : RunQuantize(global, quantize_args);
-  } else if (dequantize->parsed()) {
-    status = RunDequantize(global, dequantize_args);
-  } else if (convert->parsed()) {
-    status = RunConvert(global, convert_args);
-  } else if (verify->parsed()) {
-    status = RunVerify(global, verify_args);
-  } else if (profile->parsed()) {
-    status = RunProfile(global, profile_args);
-  } else {
-    std::cerr << app.help();
-    return kUsageError;
+  for (const auto& [command, run] : commands) {
+    if (!command->parsed()) continue;
+    absl::Status status = run();
+    if (!std::cout.flush()) status.Update(absl::DataLossError("cannot write to stdout"));
+    if (status.ok()) return 0;
+    PrintError(status.message());
+    return kFailure;
   }
-  if (!std::cout.flush()) status.Update(absl::DataLossError("cannot write to stdout"));
-  if (status.ok()) return 0;
-  PrintError(status.message());
-  return kFailure;
+  std::cerr << app.help();
+  return kUsageError;
 }
 
 }  // namespace

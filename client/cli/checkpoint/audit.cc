@@ -54,10 +54,6 @@ bool IsOptional(const Checkpoint& source, std::string_view name) {
          (name.ends_with("lm_head.weight") && (!tied.is_boolean() || tied.get<bool>()));
 }
 
-bool IsComparable(const Entry& tensor) {
-  return tensor.type->is_wide_float() && !tensor.type->is_float64();
-}
-
 void CheckTokenizer(const Checkpoint& source, const Checkpoint& converted, Audit& audit) {
   const auto need = [&](const char* name) {
     if (source.HasFile(name) && !converted.HasFile(name)) {
@@ -164,7 +160,7 @@ absl::StatusOr<Audit> Audit::Of(const Checkpoint& source, const Checkpoint& conv
     }
     if (copy.shape != original.shape ||
         (copy.type != original.type &&
-         !(IsComparable(original) && (IsComparable(copy) || copy.type->is_fp8())))) {
+         !(original.type->is_castable() && (copy.type->is_castable() || copy.type->is_fp8())))) {
       return fault(copy, "is ", Describe(copy), ", but ", Describe(original), " in the source");
     }
     if (!copy.type->is_fp8()) {

@@ -1,5 +1,7 @@
 #include "client/cli/checkpoint/checkpoint.h"
 
+#include <re2/re2.h>
+
 #include <algorithm>
 #include <array>
 #include <filesystem>
@@ -11,7 +13,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/strip.h"
 #include "client/cli/checkpoint/config.h"
-#include "client/cli/checkpoint/side_files.h"
 #include "client/cli/files/tensor_file.h"
 #include "client/cli/text/text.h"
 
@@ -29,7 +30,7 @@ bool Exists(const std::string& path) {
 }
 
 absl::Status At(std::string_view path, std::string_view cause) {
-  return absl::InvalidArgumentError(absl::StrCat(path, ": ", cause));
+  return Invalid(path, ": ", cause);
 }
 
 absl::StatusOr<std::unique_ptr<InputFile>> OpenMember(const std::string& path) {
@@ -144,6 +145,34 @@ void CompareWithIndex(Checkpoint& checkpoint) {
     if (!map.contains(name))
       checkpoint.unindexed.push_back("the index lacks tensor " + Quote(name));
   }
+}
+
+// The next three tell which of the files beside a model's shards must not follow it into FP8. In
+// doubt they are false, since a file that is not copied may be a part of the model, such as a
+// pooling head, an adapter or a table of speakers.
+
+// The same weights in another format, their index, or their optimizer's state.
+bool IsCopyOfWeights(std::string_view file) {
+  // Other folders hold other parts of the model, under the same names.
+  static const LazyRE2 pattern = {
+      R"(((original|metal|openvino)/)?)"
+      R"(((pytorch_|tf_|flax_|rust_|openvino_)?model|consolidated|optimizer)([-.][^/]*)?)"
+      R"(\.(safetensors|bin|pt|pth|ckpt|h5|msgpack|ot)(\.index(\.\w+)?\.json)?)"
+      R"(|(onnx/.*|(\w+_)?model[^/]*)\.onnx([._]data\w*)?)"
+      R"(|.*\.(gguf|tflite))"};
+  return RE2::FullMatch(file, *pattern);
+}
+
+// Whether it describes the quantization of the weights beside it, as some engines read it.
+bool IsQuantizerFile(std::string_view file) {
+  return file == "hf_quant_config.json" || file == "quantize_config.json" ||
+         file == "quantization_config.json" || file == "recipe.yaml";
+}
+
+// The model at an earlier step of its training.
+bool IsTrainingSnapshot(std::string_view folder) {
+  static const LazyRE2 pattern = {R"((.*/)?(checkpoint-|global_step)\d+)"};
+  return RE2::FullMatch(folder, *pattern);
 }
 
 absl::Status AddOtherFiles(const Checkpoint& checkpoint, const std::string& folder,

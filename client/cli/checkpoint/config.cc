@@ -1,9 +1,9 @@
 #include "client/cli/checkpoint/config.h"
 
 #include <algorithm>
+#include <cstdlib>
 #include <utility>
 
-#include "absl/strings/str_cat.h"
 #include "absl/strings/str_replace.h"
 
 namespace fp8d::cli {
@@ -126,9 +126,19 @@ void DeclareBf16(Json& config) {
 }
 
 Grouping GroupingOf(Scheme scheme) {
-  if (scheme == Scheme::kBlock) return {kBlockSide, kBlockSide};
-  if (scheme == Scheme::kMxfp8) return {1, kMxGroup};
-  return {scheme == Scheme::kChannel ? 1 : 0, 0};
+  switch (scheme) {
+    case Scheme::kBlock:
+      return {kBlockSide, kBlockSide};
+    case Scheme::kChannel:
+      return {1, 0};
+    case Scheme::kTensor:
+      return {0, 0};
+    case Scheme::kMxfp8:
+      return {1, kMxGroup};
+    case Scheme::kBf16:
+      break;
+  }
+  std::abort();
 }
 
 std::string_view ScaleSuffix(Scheme scheme) {

@@ -19,10 +19,7 @@ constexpr int64_t kMostMatrices = 1 << 18;
 using Parts = std::vector<std::string>;
 
 const Parts* PartsOf(const Weight& weight, const ModelType& type) {
-  if (weight.shape.size() != 3 || weight.size() == 0 || !weight.type->is_wide_float() ||
-      weight.type->is_float64()) {
-    return nullptr;
-  }
+  if (weight.shape.size() != 3 || weight.size() == 0 || !weight.type->is_castable()) return nullptr;
   const auto found = type.stacks.find(type.Parse(weight.name).pattern);
   return found == type.stacks.end() || found->second.empty() ? nullptr : &found->second;
 }
@@ -42,11 +39,11 @@ absl::StatusOr<bool> IsTransposed(const std::vector<const Weight*>& layer, const
     if (up.shape == client::Shape{down[0], parts * down[2], down[1]}) return false;
     if (up.shape == client::Shape{down[0], down[2], parts * down[1]}) return true;
   }
-  return absl::InvalidArgumentError(absl::StrCat(
-      "tensor ", Quote(layer[0]->name), " is ", Describe(*layer[0]), ": stacked experts, but ",
-      layer.size() == 2 ? absl::StrCat(Quote(layer[1]->name), " is ", Describe(*layer[1]),
-                                       ", which does not fit them")
-                        : "their other projection is not in one stack"));
+  return Invalid("tensor ", Quote(layer[0]->name), " is ", Describe(*layer[0]),
+                 ": stacked experts, but ",
+                 layer.size() == 2 ? absl::StrCat(Quote(layer[1]->name), " is ",
+                                                  Describe(*layer[1]), ", which does not fit them")
+                                   : "their other projection is not in one stack");
 }
 
 std::optional<ModelType::Lists::const_iterator> StackOf(const ParsedName& module,
@@ -85,9 +82,8 @@ absl::StatusOr<Weight> Stack(const std::string& name,
       const auto found = matrices.find(wanted);
       if (found == matrices.end() || found->second->shape != first.shape ||
           found->second->type != first.type) {
-        return absl::InvalidArgumentError(
-            absl::StrCat("tensor ", Quote(wanted), " is missing or is not ", Describe(first),
-                         " as its neighbours are, so its experts cannot be stacked"));
+        return Invalid("tensor ", Quote(wanted), " is missing or is not ", Describe(first),
+                       " as its neighbours are, so its experts cannot be stacked");
       }
       Window& window = stack.windows.emplace_back(found->second->windows[0]);
       window.transposed = transposed;
@@ -147,9 +143,8 @@ absl::StatusOr<std::vector<Weight>> SplitExperts(const std::vector<Weight>& weig
 }
 
 bool IsExpert(const Weight& weight, const ModelType& type) {
-  return weight.shape.size() == 2 && weight.size() > 0 && weight.type->is_wide_float() &&
-         !weight.type->is_float64() && weight.name.ends_with(".weight") &&
-         StackOf(type.Parse(ModuleOf(weight.name)), type);
+  return weight.shape.size() == 2 && weight.size() > 0 && weight.type->is_castable() &&
+         weight.name.ends_with(".weight") && StackOf(type.Parse(ModuleOf(weight.name)), type);
 }
 
 absl::StatusOr<std::vector<Weight>> StackExperts(const std::vector<Weight>& experts,

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <iterator>
+#include <optional>
 #include <stdexcept>
 
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "client/cli/checkpoint/checkpoint.h"
 #include "client/cli/checkpoint/config.h"
+#include "client/cli/text/text.h"
 #include "model_table.inc"
 
 namespace fp8d::cli {
@@ -37,9 +39,7 @@ void AddNames(const Json& entry, ModelType& type) {
 
 // Parsing the table throws on every other fault too.
 Scheme SchemeNamed(const std::string& name) {
-  for (const Scheme scheme : kSchemes) {
-    if (name == Name(scheme)) return scheme;
-  }
+  if (const std::optional<Scheme> scheme = Named(name, kSchemes)) return *scheme;
   throw std::invalid_argument("no scheme is named " + name);
 }
 
@@ -93,8 +93,7 @@ absl::StatusOr<ModelType> ModelType::Of(const Json& config, const std::string& t
   try {
     return LookUp(config, given);
   } catch (const std::exception& error) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(table, ": not a table of model types: ", error.what()));
+    return Invalid(table, ": not a table of model types: ", error.what());
   }
 }
 

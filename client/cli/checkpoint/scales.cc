@@ -2,8 +2,6 @@
 
 #include <re2/re2.h>
 
-#include <string>
-
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
 #include "client/cli/checkpoint/names.h"
@@ -47,8 +45,7 @@ Scaled ScaleGrid::Apply(Values values, int64_t row, const std::vector<float>& ta
 absl::StatusOr<StoredScales> StoredScales::Find(const Checkpoint& checkpoint,
                                                 const Declared& declared, const Stored& weight) {
   const auto fault = [&](const auto&... words) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("tensor ", Quote(weight.name), " is ", Describe(weight), ", ", words...));
+    return Invalid("tensor ", Quote(weight.name), " is ", Describe(weight), ", ", words...);
   };
   const auto dtype = weight.type->dtype;
   if ((dtype != client::DType::kE4M3 && dtype != client::DType::kE5M2) || weight.shape.size() < 2 ||
@@ -70,7 +67,7 @@ absl::StatusOr<StoredScales> StoredScales::Find(const Checkpoint& checkpoint,
                  " is missing");
   }
   const ElementType& type = *scales->type;
-  if ((!type.is_wide_float() || type.is_float64()) && type.name != "e8m0" && type.name != "uint8") {
+  if (!type.is_castable() && type.name != "e8m0" && type.name != "uint8") {
     return fault("but its scale ", Quote(scales->name), " is ", type.name,
                  ", not fp32, bf16, fp16 or e8m0");
   }

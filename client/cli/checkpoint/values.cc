@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <limits>
 
@@ -34,44 +35,11 @@ template <typename Bits>
   return largest;
 }
 
-FP8D_VECTORIZED float FindAmax(Values values) {
-  const auto [dtype, data, count] = values;
-  if (dtype == client::DType::kBf16) return Bf16ToFloat(LargestBelow<int16_t>(0x7F80, data, count));
-  if (dtype == client::DType::kFp16) return Fp16ToFloat(LargestBelow<int16_t>(0x7C00, data, count));
-  return FloatOf(LargestBelow<int32_t>(kInfinityBits, data, count));
-}
-
-FP8D_VECTORIZED void Decode(Values values, float* __restrict to) {
-  const auto* bytes = reinterpret_cast<const uint8_t*>(values.data);
-  const auto* halves = reinterpret_cast<const uint16_t*>(values.data);
-  const int64_t count = values.count;
-  switch (values.dtype) {
-    case client::DType::kFp32:
-      std::memcpy(to, bytes, count * sizeof(float));
-      break;
-    case client::DType::kBf16:
-      for (int64_t i = 0; i < count; ++i) to[i] = Bf16ToFloat(halves[i]);
-      break;
-    case client::DType::kFp16:
-      for (int64_t i = 0; i < count; ++i) to[i] = Fp16ToFloat(halves[i]);
-      break;
-    case client::DType::kE4M3:
-      for (int64_t i = 0; i < count; ++i) to[i] = Fp8ToFloat(bytes[i], Format::kE4M3);
-      break;
-    case client::DType::kE5M2:
-      for (int64_t i = 0; i < count; ++i) to[i] = Fp8ToFloat(bytes[i], Format::kE5M2);
-      break;
-    case client::DType::kE8M0:
-      for (int64_t i = 0; i < count; ++i) to[i] = E8m0ToFloat(bytes[i]);
-      break;
-  }
-}
-
 // Up to kSpan values of a Scaled, each beside its factor.
 struct Span {
   [[gnu::always_inline]] Span(const Scaled& from, int64_t first)
       : count(std::min(kSpan, from.values.count - first)) {
-    Decode(from.values.Slice(first, count), values);
+    ToFloats(from.values.Slice(first, count), values);
     const int64_t col = from.skipped + first;
     for (int64_t i = 0, group = col / from.run; i < count; ++group) {
       const int64_t end = std::min(count, (group + 1) * from.run - col);
@@ -95,9 +63,19 @@ struct Step {
 };
 
 Step StepOf(client::DType dtype) {
-  if (dtype == client::DType::kE4M3) return {0x1p-3F, 0x1p-9F};
-  if (dtype == client::DType::kE5M2) return {0x1p-2F, 0x1p-16F};
-  return {0x1p-7F, 0x1p-24F};  // The coarser of bf16 and fp16 in each.
+  switch (dtype) {
+    case client::DType::kE4M3:
+      return {0x1p-3F, 0x1p-9F};
+    case client::DType::kE5M2:
+      return {0x1p-2F, 0x1p-16F};
+    case client::DType::kFp32:
+    case client::DType::kBf16:
+    case client::DType::kFp16:
+      return {0x1p-7F, 0x1p-24F};  // The coarser of bf16 and fp16 in each.
+    case client::DType::kE8M0:
+      break;
+  }
+  std::abort();
 }
 
 Loss CompareWithCare(const float* originals, const Span& copy, Step step) {
@@ -122,7 +100,7 @@ Loss CompareWithCare(const float* originals, const Span& copy, Step step) {
 FP8D_VECTORIZED Loss CompareSpan(Values source, const Scaled& scaled, int64_t first) {
   const Span copy(scaled, first);
   alignas(32) float originals[kSpan];
-  Decode(source.Slice(first, copy.count), originals);
+  ToFloats(source.Slice(first, copy.count), originals);
   const Step step = StepOf(scaled.values.dtype);
   float signal = 0;
   float noise = 0;
@@ -147,12 +125,18 @@ FP8D_VECTORIZED void WidenSpan(const Scaled& from, int64_t first, client::DType 
   const Span span(from, first);
   const auto value = [&](int64_t i) { return span.values[i] * span.factors[i]; };
   auto* halves = reinterpret_cast<uint16_t*>(to);
-  if (dtype == client::DType::kBf16) {
-    for (int64_t i = 0; i < span.count; ++i) halves[i] = FloatToBf16(value(i));
-  } else if (dtype == client::DType::kFp16) {
-    for (int64_t i = 0; i < span.count; ++i) halves[i] = FloatToFp16(value(i));
-  } else {
-    for (int64_t i = 0; i < span.count; ++i) reinterpret_cast<float*>(to)[i] = value(i);
+  switch (dtype) {
+    case client::DType::kFp32:
+      for (int64_t i = 0; i < span.count; ++i) reinterpret_cast<float*>(to)[i] = value(i);
+      break;
+    case client::DType::kBf16:
+      for (int64_t i = 0; i < span.count; ++i) halves[i] = FloatToBf16(value(i));
+      break;
+    case client::DType::kFp16:
+      for (int64_t i = 0; i < span.count; ++i) halves[i] = FloatToFp16(value(i));
+      break;
+    default:
+      std::abort();
   }
 }
 
@@ -211,9 +195,45 @@ double Loss::sqnr_db() const {
   return noise == 0 ? std::numeric_limits<double>::infinity() : 10 * std::log10(signal / noise);
 }
 
-float Amax(Values values) { return FindAmax(values); }
+FP8D_VECTORIZED float Amax(Values values) {
+  const auto [dtype, data, count] = values;
+  switch (dtype) {
+    case client::DType::kFp32:
+      return FloatOf(LargestBelow<int32_t>(kInfinityBits, data, count));
+    case client::DType::kBf16:
+      return Bf16ToFloat(LargestBelow<int16_t>(0x7F80, data, count));
+    case client::DType::kFp16:
+      return Fp16ToFloat(LargestBelow<int16_t>(0x7C00, data, count));
+    default:
+      std::abort();
+  }
+}
 
-void ToFloats(Values values, float* to) { Decode(values, to); }
+FP8D_VECTORIZED void ToFloats(Values values, float* __restrict to) {
+  const auto* bytes = reinterpret_cast<const uint8_t*>(values.data);
+  const auto* halves = reinterpret_cast<const uint16_t*>(values.data);
+  const int64_t count = values.count;
+  switch (values.dtype) {
+    case client::DType::kFp32:
+      std::memcpy(to, bytes, count * sizeof(float));
+      break;
+    case client::DType::kBf16:
+      for (int64_t i = 0; i < count; ++i) to[i] = Bf16ToFloat(halves[i]);
+      break;
+    case client::DType::kFp16:
+      for (int64_t i = 0; i < count; ++i) to[i] = Fp16ToFloat(halves[i]);
+      break;
+    case client::DType::kE4M3:
+      for (int64_t i = 0; i < count; ++i) to[i] = Fp8ToFloat(bytes[i], Format::kE4M3);
+      break;
+    case client::DType::kE5M2:
+      for (int64_t i = 0; i < count; ++i) to[i] = Fp8ToFloat(bytes[i], Format::kE5M2);
+      break;
+    case client::DType::kE8M0:
+      for (int64_t i = 0; i < count; ++i) to[i] = E8m0ToFloat(bytes[i]);
+      break;
+  }
+}
 
 void Widen(const Scaled& from, client::DType dtype, std::byte* to) {
   for (int64_t i = 0; i < from.values.count; i += kSpan) {
@@ -222,8 +242,14 @@ void Widen(const Scaled& from, client::DType dtype, std::byte* to) {
 }
 
 void Transpose(Values from, int64_t cols, std::byte* to, int64_t pitch) {
-  (from.dtype == client::DType::kFp32 ? TransposeBits<uint32_t>
-                                      : TransposeBits<uint16_t>)(from, cols, to, pitch);
+  switch (client::ElementSize(from.dtype)) {
+    case 2:
+      return TransposeBits<uint16_t>(from, cols, to, pitch);
+    case 4:
+      return TransposeBits<uint32_t>(from, cols, to, pitch);
+    default:
+      std::abort();
+  }
 }
 
 Loss Compare(Values source, const Scaled& copy) {

@@ -30,6 +30,11 @@ struct Scaled {
   int64_t skipped = 0;
 };
 
+inline Scaled Unscaled(Values values) {
+  static constexpr float kOne = 1;
+  return {values, &kOne, values.count};
+}
+
 // How a copy differs from its source. The journal stores it byte for byte.
 struct Loss {
   Loss& operator+=(const Loss& other);

@@ -2,10 +2,8 @@
 
 #include <algorithm>
 #include <set>
-#include <utility>
 
 #include "absl/status/status_macros.h"
-#include "absl/strings/str_cat.h"
 #include "client/cli/checkpoint/config.h"
 #include "client/cli/checkpoint/names.h"
 #include "client/cli/files/fp8_file.h"
@@ -25,8 +23,7 @@ absl::Status ReadTile(const Window& window, Range rows, Range cols, client::DTyp
                       std::span<std::byte> to) {
   ABSL_ASSIGN_OR_RETURN(const client::Tensor payload, window.stored->ReadTile(rows, cols));
   if (!window.scales) {
-    const float one = 1;
-    Widen({ValuesOf(payload), &one, rows.size() * cols.size()}, dtype, to.data());
+    Widen(Unscaled(ValuesOf(payload)), dtype, to.data());
     return absl::OkStatus();
   }
   ABSL_ASSIGN_OR_RETURN(const std::vector<float> table, window.scales->Read(rows));
@@ -63,18 +60,16 @@ absl::Status CheckNoAdapter(const Checkpoint& source) {
         source.PathOf("adapter_model.safetensors") != tensor.path) {
       continue;
     }
-    return absl::InvalidArgumentError(
-        absl::StrCat(source.directory, ": holds a PEFT adapter, as tensor ", Quote(name),
-                     " shows; convert its base model, or save the result of merge_and_unload() and "
-                     "convert that"));
+    return Invalid(source.directory, ": holds a PEFT adapter, as tensor ", Quote(name),
+                   " shows; convert its base model, or save the result of merge_and_unload() and "
+                   "convert that");
   }
   return absl::OkStatus();
 }
 
 absl::Status NotFp8(const Checkpoint& source, const Entry& tensor) {
-  return absl::InvalidArgumentError(absl::StrCat(
-      source.directory, ": tensor ", Quote(tensor.name),
-      " belongs to a layer that is quantized, but not to FP8; start from the original"));
+  return Invalid(source.directory, ": tensor ", Quote(tensor.name),
+                 " belongs to a layer that is quantized, but not to FP8; start from the original");
 }
 
 // Old checkpoints hold attention's mask as a "bias" of bytes.
@@ -130,9 +125,8 @@ absl::StatusOr<std::vector<Weight>> WideWeights(const Checkpoint& source, client
   const Declared declared = Declared::Of(source.config);
   const bool has_fp8 = source.HasFp8();
   if (!has_fp8 && declared.method) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(source.directory, ": already quantized, by the method ",
-                     Quote(*declared.method), "; start from the original"));
+    return Invalid(source.directory, ": already quantized, by the method ", Quote(*declared.method),
+                   "; start from the original");
   }
   std::vector<Weight> weights;
   std::set<const Stored*> tables;

@@ -7,13 +7,12 @@
 #include <numeric>
 #include <string>
 #include <thread>
-#include <vector>
 
 #include "absl/strings/str_format.h"
-#include "absl/synchronization/mutex.h"
 #include "absl/synchronization/notification.h"
 #include "absl/time/clock.h"
 #include "client/cli/text/text.h"
+#include "client/cpp/threads/threads.h"
 
 namespace fp8d::cli {
 namespace {
@@ -63,35 +62,26 @@ void ShowProgress(const std::atomic<uint64_t>& done, uint64_t earlier, uint64_t 
 absl::Status RunWorkers(std::span<const uint64_t> bytes, uint64_t earlier_bytes,
                         absl::FunctionRef<absl::Status(size_t index)> work,
                         absl::FunctionRef<absl::Status()> tick) {
-  std::atomic<size_t> next = 0;
-  std::atomic<uint64_t> done = 0;
-  std::atomic<int> running = kWorkers;
-  absl::Notification ended;
-  absl::Mutex mutex;
-  absl::Status result;
-  const auto record = [&](const absl::Status& status) {
-    if (status.ok()) return;
-    next = bytes.size();
-    const absl::MutexLock lock(mutex);
-    result.Update(status);
-  };
-
-  std::vector<std::thread> threads;
-  threads.reserve(kWorkers + 1);
   const uint64_t total = std::accumulate(bytes.begin(), bytes.end(), uint64_t{0});
-  threads.emplace_back([&] { ShowProgress(done, earlier_bytes, total, ended); });
-  for (int i = 0; i < kWorkers; ++i) {
-    threads.emplace_back([&] {
-      for (size_t index = next++; index < bytes.size(); index = next++) {
-        record(work(index));
+  std::atomic<uint64_t> done = 0;
+  absl::Notification ended;
+  // Read by others only once `tick_failed` is set, or the ticker has ended.
+  absl::Status ticked;
+  std::atomic<bool> tick_failed = false;
+  const std::jthread progress([&] { ShowProgress(done, earlier_bytes, total, ended); });
+  std::jthread ticker([&] {
+    while (ticked.ok() && !ended.WaitForNotificationWithTimeout(absl::Seconds(1))) ticked = tick();
+    tick_failed = !ticked.ok();
+  });
+  const absl::Status result =
+      client::internal::ParallelFor(bytes.size(), kWorkers, [&](size_t index, size_t) {
+        absl::Status status = tick_failed ? ticked : work(index);
         done += bytes[index];
-      }
-      if (--running == 0) ended.Notify();
-    });
-  }
-  while (!ended.WaitForNotificationWithTimeout(absl::Seconds(1))) record(tick());
-  for (std::thread& thread : threads) thread.join();
-  return result;
+        return status;
+      });
+  ended.Notify();
+  ticker.join();
+  return result.ok() ? ticked : result;
 }
 
 }  // namespace fp8d::cli

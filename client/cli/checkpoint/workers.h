@@ -14,7 +14,7 @@ namespace fp8d::cli {
 
 // Calls `work` for each index of `bytes`, in order but several at once, so that one piece is read
 // while another is cast and a third written. No more are begun after a failure, which is the
-// result. Meanwhile this thread calls `tick` every second, and stderr shows the progress, with
+// result. Meanwhile another thread calls `tick` every second, and stderr shows the progress, with
 // `earlier_bytes` counted as done.
 absl::Status RunWorkers(std::span<const uint64_t> bytes, uint64_t earlier_bytes,
                         absl::FunctionRef<absl::Status(size_t index)> work,

@@ -1,7 +1,6 @@
 #include <algorithm>
 #include <iostream>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include "absl/status/status_macros.h"
@@ -116,11 +115,11 @@ void PrintComparison(const std::vector<Entry>& entries, const std::vector<Trial>
 
 absl::Status RunCompare(const GlobalOptions& global, const QuantizeArgs& args) {
   ABSL_ASSIGN_OR_RETURN(const Source source, Source::Open(args.input));
-  if (source.to_cast.empty()) return absl::InvalidArgumentError("there is nothing to compare");
+  if (source.to_cast.empty()) return Invalid("there is nothing to compare");
   ABSL_ASSIGN_OR_RETURN(const Endpoint endpoint, Endpoint::Open(global));
   std::vector<Trial> trials = PlanTrials(args);
   for (const std::span<const Entry> batch : Batches(source.to_cast)) {
-    ABSL_RETURN_IF_ERROR(TryBatch(endpoint.client(), source, batch, trials));
+    ABSL_RETURN_IF_ERROR(TryBatch(endpoint.client, source, batch, trials));
   }
   if (global.json) {
     PrintReport(CompareReport(args, source.to_cast, trials));

@@ -58,7 +58,7 @@ absl::StatusOr<Conversion> Convert(const GlobalOptions& global, const ConvertArg
     PrintNote("resuming after " + FormatBytes(conversion.resumed_bytes));
   }
 
-  Converter converter(plan, endpoint ? &endpoint->client() : nullptr, *staging);
+  Converter converter(plan, endpoint ? &endpoint->client : nullptr, *staging);
   const auto work = [&](size_t turn) -> absl::Status {
     const size_t i = left[turn];
     ABSL_ASSIGN_OR_RETURN(losses[i], converter.Run(pieces[i]));

@@ -96,7 +96,7 @@ absl::Status RunDequantize(const GlobalOptions& global, const DequantizeArgs& ar
   }
   ABSL_ASSIGN_OR_RETURN(const Endpoint endpoint, Endpoint::Open(global));
   for (const std::span<const Entry> batch : Batches(file.payloads)) {
-    ABSL_RETURN_IF_ERROR(RestoreBatch(endpoint.client(), args, reader, file, batch, writer));
+    ABSL_RETURN_IF_ERROR(RestoreBatch(endpoint.client, args, reader, file, batch, writer));
   }
   ABSL_RETURN_IF_ERROR(writer.Copy(reader, file.unchanged.entries));
   ABSL_RETURN_IF_ERROR(writer.Commit());

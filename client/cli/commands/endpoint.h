@@ -12,6 +12,10 @@
 namespace fp8d::cli {
 
 struct GlobalOptions {
+  bool uses_tls() const {
+    return tls || !(tls_files.ca_file + tls_files.cert_file + tls_files.key_file).empty();
+  }
+
   // Absent for a server inside this process.
   std::optional<std::string> server;
   // For that server.
@@ -23,19 +27,13 @@ struct GlobalOptions {
   bool json = false;
 };
 
-// The server that a command talks to. Copies of client() must not outlive it.
-class Endpoint {
- public:
+// The server that a command talks to. Copies of `client` must not outlive it.
+struct Endpoint {
   static absl::StatusOr<Endpoint> Open(const GlobalOptions& options);
 
-  const client::Client& client() const { return client_; }
-
- private:
-  Endpoint(std::unique_ptr<Server> embedded, client::Client client);
-
   // First, so that it outlives the client's channel.
-  std::unique_ptr<Server> embedded_;
-  client::Client client_;
+  std::unique_ptr<Server> embedded;
+  client::Client client;
 };
 
 }  // namespace fp8d::cli

@@ -10,14 +10,13 @@
 #include "absl/time/clock.h"
 #include "client/cli/commands/commands.h"
 #include "client/cli/output/report.h"
+#include "client/cli/text/text.h"
 
 namespace fp8d::cli {
 
 absl::Status RunHealth(const GlobalOptions& global) {
-  const auto& [ca, cert, key] = global.tls_files;
-  if (!global.server || global.tls || !(ca + cert + key).empty()) {
-    return absl::InvalidArgumentError(
-        "health needs a --server without TLS, such as the server's --health_listen");
+  if (!global.server || global.uses_tls()) {
+    return Invalid("health needs a --server without TLS, such as the server's --health_listen");
   }
   grpc::ChannelArguments arguments;
   // Docker hands the host's proxy settings to containers, and so to their health checks.

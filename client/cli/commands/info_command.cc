@@ -79,9 +79,9 @@ void PrintInfo(const std::string& server, const client::ServerInfo& info,
 
 absl::Status RunInfo(const GlobalOptions& global) {
   ABSL_ASSIGN_OR_RETURN(const Endpoint endpoint, Endpoint::Open(global));
-  ABSL_ASSIGN_OR_RETURN(const client::ServerInfo info, endpoint.client().GetServerInfo());
+  ABSL_ASSIGN_OR_RETURN(const client::ServerInfo info, endpoint.client.GetServerInfo());
   // Second, so that the self-test's session and buffer are not counted.
-  ABSL_ASSIGN_OR_RETURN(const client::TransportChoice choice, endpoint.client().GetTransport());
+  ABSL_ASSIGN_OR_RETURN(const client::TransportChoice choice, endpoint.client.GetTransport());
   const std::string server = global.server.value_or("embedded");
   if (global.json) {
     PrintReport(InfoReport(server, info, choice));

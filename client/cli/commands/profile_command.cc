@@ -79,7 +79,7 @@ absl::Status RunProfile(const GlobalOptions& global, const ProfileArgs& args) {
     ABSL_ASSIGN_OR_RETURN(trace_file, OutputFile::Create(*args.trace));
   }
   ABSL_ASSIGN_OR_RETURN(const Endpoint endpoint, Endpoint::Open(global));
-  ABSL_ASSIGN_OR_RETURN(const Profile profile, Measure(endpoint.client(), args));
+  ABSL_ASSIGN_OR_RETURN(const Profile profile, Measure(endpoint.client, args));
   if (trace_file != nullptr) {
     const std::string trace =
         ChromeTrace(absl::StrCat(Name(args.model), " on ", profile.device.name), profile.series);

@@ -121,8 +121,8 @@ void PrintQuantized(const QuantizeArgs& args, const QuantizeOutcome& outcome) {
 absl::Status RunQuantize(const GlobalOptions& global, const QuantizeArgs& args) {
   ABSL_ASSIGN_OR_RETURN(const Source source, Source::Open(args.input));
   if (IsNpyPath(args.output)) {
-    return absl::InvalidArgumentError(
-        args.output + ": .npy has no FP8 type and no room for scales; name a .safetensors file");
+    return Invalid(args.output +
+                   ": .npy has no FP8 type and no room for scales; name a .safetensors file");
   }
   QuantizeOutcome outcome{
       .options = {.format = args.format.value_or(client::Format::kE4M3),
@@ -137,7 +137,7 @@ absl::Status RunQuantize(const GlobalOptions& global, const QuantizeArgs& args) 
                         TensorWriter::Create(args.output, std::move(plan), source.reader));
   ABSL_ASSIGN_OR_RETURN(const Endpoint endpoint, Endpoint::Open(global));
   for (const std::span<const Entry> batch : Batches(source.to_cast)) {
-    ABSL_RETURN_IF_ERROR(CastBatch(endpoint.client(), source, batch, writer, outcome));
+    ABSL_RETURN_IF_ERROR(CastBatch(endpoint.client, source, batch, writer, outcome));
   }
   ABSL_RETURN_IF_ERROR(writer.Copy(source.reader, source.to_copy));
   ABSL_RETURN_IF_ERROR(writer.Commit());

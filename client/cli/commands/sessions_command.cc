@@ -17,8 +17,6 @@ namespace {
 constexpr std::string_view kNoServer =
     "sessions live on a running server, and none was named; give --server=ADDR";
 
-Report OrNull(std::optional<float> value) { return value ? Report(*value) : Report(); }
-
 std::string FormatSeconds(absl::Duration duration) {
   return absl::FormatDuration(absl::Ceil(duration, absl::Seconds(1)));
 }
@@ -70,7 +68,7 @@ Report DetailsReport(const client::SessionDetails& details) {
   for (const client::LayerInfo& layer : details.layers) {
     layers.push_back({{"name", layer.name},
                       {"recipe", client::Name(layer.recipe)},
-                      {"guard", GuardReport(layer.options)},
+                      {"guard", OrNull(GuardOf(layer.options))},
                       {"experts", layer.experts},
                       {"in_features", layer.in_features},
                       {"out_features", layer.out_features},
@@ -196,11 +194,11 @@ absl::Status RunSessions(const GlobalOptions& global, const SessionsArgs& args) 
   ABSL_ASSIGN_OR_RETURN(const Endpoint endpoint, Endpoint::Open(global));
   if (!args.id) {
     ABSL_ASSIGN_OR_RETURN(const auto sessions,
-                          endpoint.client().ListSessions(/*include_expired=*/true));
+                          endpoint.client.ListSessions(/*include_expired=*/true));
     PrintSessions(sessions, global.json);
     return absl::OkStatus();
   }
-  ABSL_ASSIGN_OR_RETURN(const auto details, endpoint.client().GetSession(*args.id, args.slots));
+  ABSL_ASSIGN_OR_RETURN(const auto details, endpoint.client.GetSession(*args.id, args.slots));
   if (global.json) {
     PrintReport(DetailsReport(details));
   } else {

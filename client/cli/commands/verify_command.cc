@@ -30,10 +30,7 @@ absl::StatusOr<Loss> ComparePiece(const Pair& pair, Range range) {
     loss.astray = std::memcmp(source.bytes().data(), copy.bytes().data(), copy.bytes().size()) != 0;
     return loss;
   }
-  if (!pair.scales) {
-    const float one = 1;
-    return Compare(ValuesOf(source), {ValuesOf(copy), &one, ValuesOf(copy).count});
-  }
+  if (!pair.scales) return Compare(ValuesOf(source), Unscaled(ValuesOf(copy)));
   ABSL_ASSIGN_OR_RETURN(const std::vector<float> table, pair.scales->Read(range));
   for (int64_t row = 0; row < range.size(); ++row) {
     loss += Compare(RowOf(source, row), pair.scales->grid.Apply(RowOf(copy, row), range.begin + row,
@@ -93,9 +90,8 @@ absl::Status RunVerify(const GlobalOptions& global, const VerifyArgs& args) {
   ABSL_ASSIGN_OR_RETURN(const Checkpoint source, Checkpoint::Open(source_path));
   ABSL_ASSIGN_OR_RETURN(const Checkpoint converted, Checkpoint::Open(converted_path));
   if (!converted.HasFp8()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(args.converted, ": has no FP8 tensor to verify",
-                     source.HasFp8() ? "; the FP8 checkpoint comes second" : ""));
+    return Invalid(args.converted, ": has no FP8 tensor to verify",
+                   source.HasFp8() ? "; the FP8 checkpoint comes second" : "");
   }
   ABSL_ASSIGN_OR_RETURN(Audit audit, Audit::Of(source, converted));
   ABSL_ASSIGN_OR_RETURN(const std::vector<Loss> found, ComparePairs(audit.pairs));

@@ -28,14 +28,10 @@ absl::Status WriteScales(const Job& job, int64_t first, const std::vector<float>
                            [](float scale) { return BitsOf(scale) >> 23; });
     return staging.Write(job.file, offset, std::as_bytes(std::span(exponents)));
   }
-  const client::DType type = *stored.dtype;
-  if (type == client::DType::kFp32) {
-    return staging.Write(job.file, offset, std::as_bytes(std::span(scales)));
-  }
-  std::vector<uint16_t> halves(scales.size());
-  std::ranges::transform(scales, halves.begin(),
-                         type == client::DType::kFp16 ? FloatToFp16 : FloatToBf16);
-  return staging.Write(job.file, offset, std::as_bytes(std::span(halves)));
+  const auto* floats = reinterpret_cast<const std::byte*>(scales.data());
+  std::vector<std::byte> bytes(scales.size() * stored.size);
+  Widen(Unscaled({client::DType::kFp32, floats, std::ssize(scales)}), *stored.dtype, bytes.data());
+  return staging.Write(job.file, offset, bytes);
 }
 
 }  // namespace
@@ -98,22 +94,28 @@ absl::StatusOr<Loss> Converter::Cast(const Job& job, Range rows) {
                         client_->Empty(*weight.type->dtype, {rows.size(), weight.cols()}));
   ABSL_RETURN_IF_ERROR(weight.Read(rows, input.mutable_bytes()));
   item.input = input.view();
-  if (plan_.scheme == Scheme::kChannel) {
-    item.options.granularity = client::Granularity::kRow;
-    for (int64_t row = 0; row < rows.size(); ++row) {
-      stored.push_back(NarrowScale(Amax(RowOf(input, row)), input.dtype()));
-      given.push_back(InverseScale(stored.back()));
-    }
-  }
-  if (plan_.scheme == Scheme::kBlock) {
-    item.options.granularity = client::Granularity::k128x128;
-    // vLLM with DeepGEMM would round the weights a second time, to such scales.
-    item.options.pow2 = true;
-  } else if (plan_.scheme == Scheme::kMxfp8) {
-    item.options.granularity = client::Granularity::kMx;
-  } else {
-    item.options.scaling =
-        client::GivenScale{client::TensorView::Of(given, {std::ssize(given), 1})};
+  switch (plan_.scheme) {
+    case Scheme::kChannel:
+      item.options.granularity = client::Granularity::kRow;
+      for (int64_t row = 0; row < rows.size(); ++row) {
+        stored.push_back(NarrowScale(Amax(RowOf(input, row)), input.dtype()));
+        given.push_back(InverseScale(stored.back()));
+      }
+      [[fallthrough]];
+    case Scheme::kTensor:
+      item.options.scaling =
+          client::GivenScale{client::TensorView::Of(given, {std::ssize(given), 1})};
+      break;
+    case Scheme::kBlock:
+      item.options.granularity = client::Granularity::k128x128;
+      // vLLM with DeepGEMM would round the weights a second time, to such scales.
+      item.options.pow2 = true;
+      break;
+    case Scheme::kMxfp8:
+      item.options.granularity = client::Granularity::kMx;
+      break;
+    case Scheme::kBf16:
+      return absl::InternalError("the scheme bf16 has no casts");
   }
 
   ABSL_ASSIGN_OR_RETURN(const auto results, client_->QuantizeBatch({&item, 1}));

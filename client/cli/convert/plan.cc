@@ -80,8 +80,7 @@ void AddJsonFile(const char* name, const Json& json, Plan& plan) {
 absl::StatusOr<Plan> Plan::Of(const Checkpoint& source, const ModelType& type,
                               const ConvertArgs& args) {
   if (!source.misplaced.empty()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(source.directory, ": ", source.misplaced[0], "; download the model again"));
+    return Invalid(source.directory, ": ", source.misplaced[0], "; download the model again");
   }
   ABSL_ASSIGN_OR_RETURN(Selection selection, Selection::Of(source, type, args));
   std::vector<std::vector<Job>> jobs(source.shards.size());

@@ -86,7 +86,7 @@ class Selector {
 
   template <typename... Words>
   absl::Status Refusal(const Words&... words) const {
-    return absl::InvalidArgumentError(absl::StrCat(source_.directory, ": ", words...));
+    return Invalid(source_.directory, ": ", words...);
   }
 
   bool IsForEngines(const Weight& weight) const {
@@ -125,10 +125,9 @@ class Selector {
           std::ranges::any_of(type_.tied, is_head) || std::ranges::any_of(type_.heads, is_head)) {
         continue;
       }
-      return absl::InvalidArgumentError(
-          absl::StrCat(flag, " ", Quote(pattern),
-                       " matches no tensor; it is a glob over whole parts of a name, ",
-                       "such as down_proj or 'layers.0.*', and --dry-run lists the names"));
+      return Invalid(flag, " ", Quote(pattern),
+                     " matches no tensor; it is a glob over whole parts of a name, ",
+                     "such as down_proj or 'layers.0.*', and --dry-run lists the names");
     }
     return absl::OkStatus();
   }
@@ -187,10 +186,9 @@ class Selector {
           reasons.insert(choice.reason);
       }
       if (reasons.contains("") || reasons.contains(kSkipped)) continue;
-      return absl::InvalidArgumentError(
-          absl::StrCat("--only ", Quote(pattern), " matches nothing that can be converted (",
-                       reasons.empty() ? "no matrix in the shards" : absl::StrJoin(reasons, "; "),
-                       "); leave that pattern out"));
+      return Invalid("--only ", Quote(pattern), " matches nothing that can be converted (",
+                     reasons.empty() ? "no matrix in the shards" : absl::StrJoin(reasons, "; "),
+                     "); leave that pattern out");
     }
     if (std::ranges::any_of(tensors(), &Choice::is_cast)) return absl::OkStatus();
     std::set<std::string_view> reasons;

@@ -22,10 +22,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-absl::Status CannotWrite(const fs::path& path, int error) {
-  return absl::ErrnoToStatus(error, absl::StrCat(path.string(), ": cannot write"));
-}
-
 // `use` returns false with errno set if it fails.
 absl::Status WithFile(const fs::path& path, int flags, absl::FunctionRef<bool(int)> use) {
   const int descriptor = open(path.c_str(), flags | O_CLOEXEC, 0666);
@@ -73,12 +69,12 @@ absl::Status Staging::CheckOutput(const ConvertArgs& args) {
   for (fs::path part = fs::weakly_canonical(fs::absolute(output, error), error);
        part.has_relative_path(); part = part.parent_path()) {
     if (!fs::equivalent(part, args.input, error)) continue;
-    return absl::InvalidArgumentError(
-        args.output + ": the output would be written into the input; name a directory outside it");
+    return Invalid(args.output +
+                   ": the output would be written into the input; name a directory outside it");
   }
   if (!fs::exists(output, error)) return absl::OkStatus();
   if (!fs::is_directory(output, error)) {
-    return absl::InvalidArgumentError(args.output + ": not a directory; name a new one");
+    return Invalid(args.output + ": not a directory; name a new one");
   }
   const bool unfinished =
       fs::exists(output / kUnfinishedName, error) && !fs::exists(output / kConfigName, error);

@@ -26,6 +26,8 @@ struct ElementType {
   // A float of 16 bits or more.
   bool is_wide_float() const { return dtype && size > 1; }
   bool is_float64() const { return dtype && size == 8; }
+  // fp32, bf16 or fp16, whose bytes are cast as they are.
+  bool is_castable() const { return is_wide_float() && !is_float64(); }
   bool is_fp8() const { return safetensors.starts_with("F8_"); }
 
   // As in "bf16", "BF16" and, without the byte order, "f2". NumPy lacks some types.

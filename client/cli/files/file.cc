@@ -14,6 +14,7 @@
 #include "absl/memory/memory.h"
 #include "absl/status/status_macros.h"
 #include "absl/strings/str_cat.h"
+#include "client/cli/text/text.h"
 
 namespace fp8d::cli {
 namespace {
@@ -49,10 +50,10 @@ absl::StatusOr<std::unique_ptr<InputFile>> InputFile::Open(const std::string& pa
   auto file = absl::WrapUnique(new InputFile(descriptor));
   if (fstat(descriptor, &file->status_) != 0) return absl::ErrnoToStatus(errno, "cannot open");
   if (S_ISDIR(file->status_.st_mode)) {
-    return absl::InvalidArgumentError("a directory; name a .safetensors or .npy file in it");
+    return Invalid("a directory; name a .safetensors or .npy file in it");
   }
   if (!S_ISREG(file->status_.st_mode)) {
-    return absl::InvalidArgumentError("not a regular file; pipes and devices cannot be read");
+    return Invalid("not a regular file; pipes and devices cannot be read");
   }
   return file;
 }
@@ -82,6 +83,10 @@ absl::StatusOr<std::string> InputFile::ReadString(uint64_t offset, uint64_t leng
   return text;
 }
 
+absl::Status CannotWrite(const std::string& path, int error) {
+  return absl::ErrnoToStatus(error, path + ": cannot write");
+}
+
 bool WriteAll(int descriptor, uint64_t offset, std::span<const std::byte> bytes) {
   while (!bytes.empty()) {
     const ssize_t count =
@@ -103,19 +108,17 @@ absl::StatusOr<std::unique_ptr<OutputFile>> OutputFile::Create(const std::string
                                                                const InputFile* input) {
   if (struct stat existing{}; stat(path.c_str(), &existing) == 0) {
     if (input != nullptr && input->IsSameFile(existing)) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(path, ": the output would overwrite the input; choose another name"));
+      return Invalid(path, ": the output would overwrite the input; choose another name");
     }
     if (!S_ISREG(existing.st_mode)) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(path, ": exists and is not a regular file; name a file to write"));
+      return Invalid(path, ": exists and is not a regular file; name a file to write");
     }
   }
   InstallSignalHandlers();
   auto file = absl::WrapUnique(new OutputFile(path));
   unfinished_path = file->temporary_path_.c_str();
   file->descriptor_ = open(unfinished_path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (file->descriptor_ < 0) return file->WriteError();
+  if (file->descriptor_ < 0) return CannotWrite(path, errno);
   return file;
 }
 
@@ -128,20 +131,15 @@ OutputFile::~OutputFile() {
 }
 
 absl::Status OutputFile::Write(uint64_t offset, std::span<const std::byte> bytes) {
-  return WriteAll(descriptor_, offset, bytes) ? absl::OkStatus() : WriteError();
+  return WriteAll(descriptor_, offset, bytes) ? absl::OkStatus() : CannotWrite(path_, errno);
 }
 
 absl::Status OutputFile::Commit() {
   if (fsync(descriptor_) != 0 || std::rename(temporary_path_.c_str(), path_.c_str()) != 0) {
-    return WriteError();
+    return CannotWrite(path_, errno);
   }
   close(std::exchange(descriptor_, -1));
   return absl::OkStatus();
-}
-
-absl::Status OutputFile::WriteError() const {
-  const int error = errno;
-  return absl::ErrnoToStatus(error, absl::StrCat(path_, ": cannot write"));
 }
 
 }  // namespace fp8d::cli

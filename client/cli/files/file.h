@@ -38,6 +38,8 @@ class InputFile {
   struct stat status_{};
 };
 
+absl::Status CannotWrite(const std::string& path, int error);
+
 // Returns false with errno set if it fails.
 bool WriteAll(int descriptor, uint64_t offset, std::span<const std::byte> bytes);
 
@@ -59,7 +61,6 @@ class OutputFile {
 
  private:
   explicit OutputFile(std::string path);
-  absl::Status WriteError() const;
 
   const std::string path_;
   const std::string temporary_path_;

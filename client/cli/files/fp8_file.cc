@@ -34,8 +34,7 @@ Entry ScaleEntry(const Entry& tensor, client::Granularity granularity) {
 absl::StatusOr<Json> ReadRecords(const Metadata& metadata) {
   const auto version = metadata.find(kVersionKey);
   if (version == metadata.end()) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("not written by `fp8ctl quantize`: its metadata has no ", Quote(kVersionKey)));
+    return Invalid("not written by `fp8ctl quantize`: its metadata has no ", Quote(kVersionKey));
   }
   if (version->second != kFormatVersion) {
     return absl::UnimplementedError(absl::StrCat(kVersionKey, " is ", Quote(version->second),
@@ -44,7 +43,7 @@ absl::StatusOr<Json> ReadRecords(const Metadata& metadata) {
   }
   const auto records = metadata.find(kTensorsKey);
   if (records == metadata.end()) {
-    return absl::InvalidArgumentError("its metadata has no " + Quote(kTensorsKey));
+    return Invalid("its metadata has no " + Quote(kTensorsKey));
   }
   ABSL_ASSIGN_OR_RETURN(Json json, ParseJsonObject(records->second),
                         _.SetPrepend() << kTensorsKey << ": ");
@@ -57,18 +56,17 @@ absl::StatusOr<Fp8File::Scaling> ParseScaling(const std::string& name, const Jso
   if (payload == index.end()) return absl::NotFoundError("in the metadata, but not in the file");
   const std::optional<client::DType> dtype = payload->second->type->dtype;
   if (dtype != client::DType::kE4M3 && dtype != client::DType::kE5M2) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("is ", payload->second->type->name, ", not e4m3 or e5m2"));
+    return Invalid("is ", payload->second->type->name, ", not e4m3 or e5m2");
   }
 
   ABSL_ASSIGN_OR_RETURN(const std::string code, StringField(record, "dtype"));
   const ElementType* original_type = ElementType::FromSafetensors(code);
   if (original_type == nullptr || !original_type->is_wide_float()) {
-    return absl::InvalidArgumentError("cannot be restored to the dtype " + Quote(code));
+    return Invalid("cannot be restored to the dtype " + Quote(code));
   }
   ABSL_ASSIGN_OR_RETURN(const std::string grouping, StringField(record, "granularity"));
-  const std::optional<client::Granularity> granularity = ParseGranularity(grouping);
-  if (!granularity) return absl::InvalidArgumentError("unknown granularity " + Quote(grouping));
+  const std::optional<client::Granularity> granularity = Named(grouping, client::kGranularities);
+  if (!granularity) return Invalid("unknown granularity " + Quote(grouping));
 
   ABSL_ASSIGN_OR_RETURN(const std::string scale_name, StringField(record, "scale_inv"));
   const auto scale = index.find(scale_name);
@@ -77,21 +75,13 @@ absl::StatusOr<Fp8File::Scaling> ParseScaling(const std::string& name, const Jso
   }
   const Entry expected = ScaleEntry(*payload->second, *granularity);
   if (scale->second->type != expected.type || scale->second->shape != expected.shape) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("its scale tensor ", Quote(scale_name), " is ", Describe(*scale->second),
-                     ", but the granularity ", grouping, " needs ", Describe(expected)));
+    return Invalid("its scale tensor ", Quote(scale_name), " is ", Describe(*scale->second),
+                   ", but the granularity ", grouping, " needs ", Describe(expected));
   }
   return Fp8File::Scaling{*scale->second, *granularity, original_type};
 }
 
 }  // namespace
-
-std::optional<client::Granularity> ParseGranularity(std::string_view name) {
-  for (const client::Granularity granularity : client::kGranularities) {
-    if (client::Name(granularity) == name) return granularity;
-  }
-  return std::nullopt;
-}
 
 bool IsQuantizable(const Entry& entry) { return entry.type->is_wide_float() && entry.size() > 0; }
 
@@ -99,8 +89,7 @@ std::string ScaleName(const std::string& name) { return name + "_scale_inv"; }
 
 absl::Status CheckNotQuantized(const Contents& contents) {
   if (contents.metadata.contains(kVersionKey) || contents.metadata.contains(kTensorsKey)) {
-    return absl::InvalidArgumentError(
-        "already quantized by fp8ctl; start from the original, or dequantize it first");
+    return Invalid("already quantized by fp8ctl; start from the original, or dequantize it first");
   }
   for (const Entry& entry : contents.entries) {
     // The names under which GPTQ, AWQ, compressed-tensors and bitsandbytes store packed weights.
@@ -109,9 +98,8 @@ absl::Status CheckNotQuantized(const Contents& contents) {
         (entry.name.ends_with(".qweight") || entry.name.ends_with(".weight_packed") ||
          absl::StrContains(entry.name, ".quant_state.bitsandbytes"));
     if (packed || entry.type->is_fp8()) {
-      return absl::InvalidArgumentError(absl::StrCat("already quantized: tensor ",
-                                                     Quote(entry.name), " is ", entry.type->name,
-                                                     "; start from the original"));
+      return Invalid("already quantized: tensor ", Quote(entry.name), " is ", entry.type->name,
+                     "; start from the original");
     }
   }
   return absl::OkStatus();
@@ -159,9 +147,8 @@ absl::StatusOr<Fp8File> Fp8File::Parse(const Contents& contents) {
     } else if (scale_names.contains(entry.name)) {
       continue;
     } else if (entry.type->is_fp8()) {
-      return absl::InvalidArgumentError(absl::StrCat("tensor ", Quote(entry.name), " is ",
-                                                     entry.type->name, ", but ", kTensorsKey,
-                                                     " gives no scales for it"));
+      return Invalid("tensor ", Quote(entry.name), " is ", entry.type->name, ", but ", kTensorsKey,
+                     " gives no scales for it");
     } else {
       file.unchanged.entries.push_back(entry);
     }

@@ -5,9 +5,7 @@
 #define FP8D_CLIENT_CLI_FILES_FP8_FILE_H_
 
 #include <map>
-#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -16,8 +14,6 @@
 #include "fp8d/quantize.h"
 
 namespace fp8d::cli {
-
-std::optional<client::Granularity> ParseGranularity(std::string_view name);
 
 // Whether `entry` is cast: a float tensor with elements. All others are copied.
 bool IsQuantizable(const Entry& entry);

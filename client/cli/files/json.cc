@@ -61,16 +61,16 @@ class JsonChecker final : public nlohmann::json_sax<Json> {
 
 absl::StatusOr<Json> ParseJsonObject(std::string_view text) {
   JsonChecker checker;
-  if (!Json::sax_parse(text, &checker)) return absl::InvalidArgumentError(checker.fault());
+  if (!Json::sax_parse(text, &checker)) return Invalid(checker.fault());
   Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  if (!json.is_object()) return absl::InvalidArgumentError("not a JSON object");
+  if (!json.is_object()) return Invalid("not a JSON object");
   return json;
 }
 
 absl::StatusOr<std::string> StringField(const Json& object, const char* key) {
   const auto field = object.find(key);
   if (field != object.end() && field->is_string()) return field->get<std::string>();
-  return absl::InvalidArgumentError(absl::StrCat(Quote(key), " is missing or not a string"));
+  return Invalid(Quote(key), " is missing or not a string");
 }
 
 }  // namespace fp8d::cli

@@ -41,18 +41,17 @@ class NpyHeaderParser {
         ABSL_ASSIGN_OR_RETURN(entry.shape, TakeShape());
         has_shape = true;
       } else {
-        return absl::InvalidArgumentError("the header has the unknown key " + Quote(*key));
+        return Invalid("the header has the unknown key " + Quote(*key));
       }
       Take(",");
     }
     if (entry.type != nullptr && has_order && has_shape) return entry;
-    return absl::InvalidArgumentError("the header lacks descr, fortran_order or shape");
+    return Invalid("the header lacks descr, fortran_order or shape");
   }
 
  private:
   absl::Status Expected(std::string_view what) const {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the header is damaged: expected ", what, " at ", Quote(rest_.substr(0, 16))));
+    return Invalid("the header is damaged: expected ", what, " at ", Quote(rest_.substr(0, 16)));
   }
 
   bool Take(std::string_view token) {
@@ -71,7 +70,7 @@ class NpyHeaderParser {
   }
 
   absl::Status TakeType(Entry& entry) {
-    if (Take("[")) return absl::InvalidArgumentError("a structured array; save one of its fields");
+    if (Take("[")) return Invalid("a structured array; save one of its fields");
     const std::optional<std::string_view> descr = TakeString();
     if (!descr) return Expected("a dtype");
     const std::string_view code =
@@ -80,12 +79,11 @@ class NpyHeaderParser {
     entry.type = ElementType::FromNpy(code);
     if (entry.type != nullptr) return absl::OkStatus();
     if (code.starts_with('O')) {
-      return absl::InvalidArgumentError(
-          "an array of Python objects, stored as a pickle; save an array of numbers");
+      return Invalid("an array of Python objects, stored as a pickle; save an array of numbers");
     }
-    return absl::InvalidArgumentError(absl::StrCat(
-        "the dtype ", Quote(*descr), " is not supported",
-        code == "V2" ? " (.npy does not record bfloat16 as such)" : "", "; save it as float32"));
+    return Invalid("the dtype ", Quote(*descr), " is not supported",
+                   code == "V2" ? " (.npy does not record bfloat16 as such)" : "",
+                   "; save it as float32");
   }
 
   absl::StatusOr<client::Shape> TakeShape() {
@@ -95,7 +93,7 @@ class NpyHeaderParser {
       const std::string_view digits = rest_.substr(0, rest_.find_first_not_of("0123456789"));
       if (digits.empty()) return Expected("a dimension");
       if (!absl::SimpleAtoi(digits, &shape.emplace_back())) {
-        return absl::InvalidArgumentError("the dimension " + Quote(digits) + " overflows");
+        return Invalid("the dimension " + Quote(digits) + " overflows");
       }
       rest_.remove_prefix(digits.size());
       // Python 2 wrote long integers as 3L.
@@ -114,16 +112,14 @@ absl::StatusOr<Contents> ReadNpyHeader(const InputFile& file, std::string name) 
   ABSL_ASSIGN_OR_RETURN(const std::string preamble, file.ReadString(0, kNpyPreambleBytes));
   const int version = static_cast<uint8_t>(preamble[kNpyMagic.size()]);
   if (version < 1 || version > 3) {
-    return absl::InvalidArgumentError(
-        absl::StrCat(".npy version ", version, " is not supported; versions 1 to 3 are"));
+    return Invalid(".npy version ", version, " is not supported; versions 1 to 3 are");
   }
   const size_t length_bytes = version == 1 ? 2 : 4;
   uint32_t length = 0;
   ABSL_RETURN_IF_ERROR(file.Read(
       kNpyPreambleBytes, std::as_writable_bytes(std::span(&length, 1)).first(length_bytes)));
   if (length > kLongestNpyHeader) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("the header is damaged: it claims to take ", length, " bytes"));
+    return Invalid("the header is damaged: it claims to take ", length, " bytes");
   }
   const uint64_t text_start = kNpyPreambleBytes + length_bytes;
   ABSL_ASSIGN_OR_RETURN(const std::string text, file.ReadString(text_start, length));
@@ -134,23 +130,20 @@ absl::StatusOr<Contents> ReadNpyHeader(const InputFile& file, std::string name) 
   // More bytes than that are further arrays from repeated saves, which would be lost in silence.
   if (const uint64_t present = file.size() - entry.offset; present != size) {
     return absl::DataLossError(absl::StrCat(
-        present < size ? "truncated: " : "holds more than one array: ", entry.type->name, " ",
-        client::ToString(entry.shape), " needs ", size, " bytes, but the file has ", present));
+        present < size ? "truncated: " : "holds more than one array: ", Describe(entry), " needs ",
+        size, " bytes, but the file has ", present));
   }
   return Contents{.entries = {std::move(entry)}};
 }
 
 absl::StatusOr<std::string> LayOutNpy(Contents& contents) {
   if (contents.entries.size() != 1) {
-    return absl::InvalidArgumentError(absl::StrCat("a .npy file holds one tensor, but there are ",
-                                                   contents.entries.size(),
-                                                   "; write a .safetensors file"));
+    return Invalid("a .npy file holds one tensor, but there are ", contents.entries.size(),
+                   "; write a .safetensors file");
   }
   Entry& entry = contents.entries.front();
   if (entry.type->npy.empty() || entry.shape.size() > kLargestNpyRank) {
-    return absl::InvalidArgumentError(absl::StrCat("a .npy file cannot hold ", entry.type->name,
-                                                   " ", client::ToString(entry.shape),
-                                                   "; write a .safetensors file"));
+    return Invalid("a .npy file cannot hold ", Describe(entry), "; write a .safetensors file");
   }
   std::string text =
       absl::StrCat("{'descr': '<", entry.type->npy, "', 'fortran_order': False, 'shape': (",

@@ -23,8 +23,8 @@ constexpr uint64_t kLongestHeader = 100'000'000;
 
 absl::Status CheckHeaderLength(uint64_t length) {
   if (length <= kLongestHeader) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(
-      "a header of ", length, " bytes is over the safetensors limit of ", kLongestHeader));
+  return Invalid("a header of ", length, " bytes is over the safetensors limit of ",
+                 kLongestHeader);
 }
 
 absl::StatusOr<std::vector<int64_t>> CountsField(const Json& object, const char* key) {
@@ -34,11 +34,10 @@ absl::StatusOr<std::vector<int64_t>> CountsField(const Json& object, const char*
   };
   const auto field = object.find(key);
   if (field == object.end() || !field->is_array()) {
-    return absl::InvalidArgumentError(absl::StrCat(Quote(key), " is missing or not a list"));
+    return Invalid(Quote(key), " is missing or not a list");
   }
   if (!std::all_of(field->begin(), field->end(), is_count)) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        Quote(key), " has a value that is negative, overflows or is not a whole number"));
+    return Invalid(Quote(key), " has a value that is negative, overflows or is not a whole number");
   }
   return field->get<std::vector<int64_t>>();
 }
@@ -48,19 +47,17 @@ absl::StatusOr<Entry> ParseEntry(const std::string& name, const Json& json, uint
   ABSL_ASSIGN_OR_RETURN(const std::string code, StringField(json, "dtype"));
   Entry entry{.name = name, .type = ElementType::FromSafetensors(code)};
   if (code == "F4" || code.starts_with("F6_")) {
-    return absl::InvalidArgumentError(absl::StrCat("already quantized, to ", Quote(code)));
+    return Invalid("already quantized, to ", Quote(code));
   }
-  if (entry.type == nullptr) return absl::InvalidArgumentError("unknown dtype " + Quote(code));
+  if (entry.type == nullptr) return Invalid("unknown dtype " + Quote(code));
   ABSL_ASSIGN_OR_RETURN(entry.shape, CountsField(json, "shape"));
   ABSL_ASSIGN_OR_RETURN(const size_t size, client::ByteSize(entry.shape, entry.type->size));
   ABSL_ASSIGN_OR_RETURN(const std::vector<int64_t> range, CountsField(json, "data_offsets"));
   if (range.size() != 2 || range[0] > range[1]) {
-    return absl::InvalidArgumentError("\"data_offsets\" is not [begin, end]");
+    return Invalid("\"data_offsets\" is not [begin, end]");
   }
   if (std::cmp_not_equal(range[1] - range[0], size)) {
-    return absl::InvalidArgumentError(absl::StrCat(range[1] - range[0], " bytes given, but ",
-                                                   entry.type->name, " ",
-                                                   client::ToString(entry.shape), " needs ", size));
+    return Invalid(range[1] - range[0], " bytes given, but ", Describe(entry), " needs ", size);
   }
   entry.offset = data_start + range[0];
   if (entry.offset + size > file_size) {
@@ -73,10 +70,10 @@ absl::StatusOr<Entry> ParseEntry(const std::string& name, const Json& json, uint
 absl::StatusOr<Metadata> ParseMetadata(const Json& json) {
   Metadata metadata;
   if (json.is_null()) return metadata;
-  if (!json.is_object()) return absl::InvalidArgumentError("the metadata is not a JSON object");
+  if (!json.is_object()) return Invalid("the metadata is not a JSON object");
   for (const auto& [key, value] : json.items()) {
     if (!value.is_string()) {
-      return absl::InvalidArgumentError("the metadata's " + Quote(key) + " is not a string");
+      return Invalid("the metadata's " + Quote(key) + " is not a string");
     }
     metadata[key] = value.get<std::string>();
   }
@@ -88,8 +85,8 @@ absl::Status CheckNoOverlap(const std::vector<Entry>& sorted) {
   for (const Entry& entry : sorted) {
     if (entry.size() == 0) continue;
     if (previous != nullptr && previous->offset + previous->size() > entry.offset) {
-      return absl::InvalidArgumentError(absl::StrCat("the bytes of tensors ", Quote(previous->name),
-                                                     " and ", Quote(entry.name), " overlap"));
+      return Invalid("the bytes of tensors ", Quote(previous->name), " and ", Quote(entry.name),
+                     " overlap");
     }
     previous = &entry;
   }

@@ -99,7 +99,7 @@ absl::StatusOr<Contents> ReadSafetensors(const InputFile& file) {
   ABSL_ASSIGN_OR_RETURN(const std::string start,
                         file.ReadString(0, std::min<uint64_t>(file.size(), 64)));
   if (LooksLikeSafetensors(start)) return ReadSafetensorsHeader(file);
-  return absl::InvalidArgumentError(Misfit(start));
+  return Invalid(Misfit(start));
 }
 
 absl::StatusOr<TensorReader> TensorReader::Open(const std::string& path) {
@@ -140,8 +140,7 @@ absl::StatusOr<TensorWriter> TensorWriter::Create(const std::string& path, Conte
                                                   const TensorReader& source) {
   for (const std::string_view suffix : {".npz", ".pt", ".pth", ".gguf"}) {
     if (absl::EndsWithIgnoreCase(path, suffix)) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(path, ": cannot write ", suffix, " files; name a .safetensors file"));
+      return Invalid(path, ": cannot write ", suffix, " files; name a .safetensors file");
     }
   }
   ABSL_ASSIGN_OR_RETURN(const std::string header,

@@ -35,7 +35,6 @@ class TensorReader {
   // Validates the whole header, and reads no tensor.
   static absl::StatusOr<TensorReader> Open(const std::string& path);
 
-  const std::string& path() const { return path_; }
   const InputFile& file() const { return *file_; }
   const Contents& contents() const { return contents_; }
 

@@ -68,10 +68,7 @@ Report BreakdownReport(const Breakdown& breakdown) {
 
 Report ProfileReport(const Profile& profile, const Breakdown& recipe, const Breakdown& bf16) {
   Report speedups;
-  for (const ProfileRow& row : kProfileRows) {
-    const std::optional<double> speedup = Speedup(row, recipe, bf16);
-    speedups[row.key] = speedup ? Report(*speedup) : Report();
-  }
+  for (const ProfileRow& row : kProfileRows) speedups[row.key] = OrNull(Speedup(row, recipe, bf16));
   Report scaling;
   if (profile.series.size() > 1) {
     scaling = {{"input", ScalingName(profile.options.input_scaling)},
@@ -81,7 +78,7 @@ Report ProfileReport(const Profile& profile, const Breakdown& recipe, const Brea
   return {{"model", Name(profile.model)},
           {"recipe", profile.series.front().name},
           {"scaling", scaling},
-          {"guard", GuardReport(profile.options)},
+          {"guard", OrNull(GuardOf(profile.options))},
           {"recasts", Recasts(profile.series.front())},
           {"device", profile.device.name},
           {"device_description", profile.device.description},

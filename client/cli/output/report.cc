@@ -32,11 +32,6 @@ std::optional<bool> GuardOf(const client::LayerOptions& options) {
   return std::nullopt;
 }
 
-Report GuardReport(const client::LayerOptions& options) {
-  const std::optional<bool> guard = GuardOf(options);
-  return guard ? Report(*guard) : Report();
-}
-
 std::string_view GuardName(const client::LayerOptions& options) {
   const std::optional<bool> guard = GuardOf(options);
   if (!guard) return "unused";

@@ -21,6 +21,11 @@ using Report = nlohmann::ordered_json;
 // Writes ASCII to stdout, so that no name can act on a terminal. Infinities become null.
 void PrintReport(const Report& report);
 
+template <typename T>
+Report OrNull(const std::optional<T>& value) {
+  return value ? Report(*value) : Report();
+}
+
 // The name, dtype and shape: as an object, as a list of those, and as a row that goes on with
 // `rest`.
 Report EntryReport(const Entry& entry);
@@ -29,8 +34,7 @@ std::vector<std::string> EntryCells(const Entry& entry, std::vector<std::string>
 
 // Whether a layer with these applied options has its guard on; absent if no operand is delayed.
 std::optional<bool> GuardOf(const client::LayerOptions& options);
-// The same as true, false or null, and as "on", "off" or "unused".
-Report GuardReport(const client::LayerOptions& options);
+// The same as "on", "off" or "unused".
 std::string_view GuardName(const client::LayerOptions& options);
 
 }  // namespace fp8d::cli

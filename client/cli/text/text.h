@@ -1,10 +1,15 @@
 #ifndef FP8D_CLIENT_CLI_TEXT_TEXT_H_
 #define FP8D_CLIENT_CLI_TEXT_TEXT_H_
 
+#include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "absl/status/status.h"
+#include "absl/strings/str_cat.h"
 
 namespace fp8d::cli {
 
@@ -15,6 +20,20 @@ std::string Escape(std::string_view text);
 
 // A user's text for a message: in quotes, and cut short if it is very long.
 std::string Quote(std::string_view text);
+
+template <typename... Parts>
+absl::Status Invalid(const Parts&... parts) {
+  return absl::InvalidArgumentError(absl::StrCat(parts...));
+}
+
+// The enumerator among `values` that has this Name().
+template <typename Enum, size_t kCount>
+std::optional<Enum> Named(std::string_view name, const std::array<Enum, kCount>& values) {
+  for (const Enum value : values) {
+    if (Name(value) == name) return value;
+  }
+  return std::nullopt;
+}
 
 // As in "12 B" and "1.5 GiB".
 std::string FormatBytes(uint64_t bytes);
