@@ -210,6 +210,13 @@ def test_mxfp8_makes_the_whole_model_bf16(model):
     assert report("verify", "in", "out")["ok"]
 
 
+def test_mxfp8_keeps_an_fp64_tensor_of_an_fp32_model(model):
+    table = torch.arange(8, dtype=torch.float64) / 3
+    write_model("in", model | {"table": table}, dtype="float32")
+    fp8ctl("convert", "in", "out", "--scheme=mxfp8")
+    assert raw(read_model("out")["table"]) == raw(table)
+
+
 def test_an_fp8_input_keeps_its_own_parameters_and_has_no_packed_ones(model):
     fp8ctl("convert", "in", "out")
     own, config = {LAYER + "q_scale": torch.rand(8)}, read_json("out/config.json")

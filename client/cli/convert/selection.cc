@@ -283,7 +283,7 @@ class Selector {
         "mxfp8 loads only in bf16, so the whole model becomes bf16. Some models need more "
         "precision: run the check below, or use another scheme");
     for (auto& [weight, reason] : tensors()) {
-      if (!reason.empty() && weight.type->dtype == own && weight.size() > 0) {
+      if (!reason.empty() && weight.type == ElementType::Of(own) && weight.size() > 0) {
         weight.type = ElementType::Of(client::DType::kBf16);
       }
     }
