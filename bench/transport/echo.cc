@@ -75,7 +75,9 @@ std::function<absl::Status()> StripedEcho(const std::string& address,
   grpc::ChannelArguments settings = client::internal::ChannelSettings();
   for (const auto& [name, value] : arguments) settings.SetInt(name, value);
   std::vector<std::shared_ptr<Echo::Stub>> stubs(options.connections);
-  for (auto& stub : stubs) stub = Echo::NewStub(client::internal::OpenChannel(address, settings));
+  const auto plain = grpc::InsecureChannelCredentials();
+  for (auto& stub : stubs)
+    stub = Echo::NewStub(grpc::CreateCustomChannel(address, plain, settings));
   return [=] {
     const size_t chunk = options.chunk_bytes;
     const client::internal::Lender lender;

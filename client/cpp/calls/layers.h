@@ -37,7 +37,7 @@ class Layers {
   absl::StatusOr<LayerInfo> Get(std::string_view name);
   // Returns the new weight version.
   absl::StatusOr<uint64_t> SetWeights(std::string_view name, const Weights& weights);
-  absl::StatusOr<AccumulatedGradients> Fetch(const LayerInfo& layer, const FetchOptions& options);
+  absl::StatusOr<AccumulatedGradients> Fetch(const Linear& layer, const FetchOptions& options);
   absl::Status Delete(std::string_view name);
 
   // As Session::RestartStep.
