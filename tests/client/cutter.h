@@ -37,7 +37,7 @@ class Cutter {
 
   // What names the buffer in each chunk that has been uploaded in `session` since the last call.
   std::set<std::string> TakeChunkTargets(const std::string& session) {
-    constexpr size_t kBufferFieldBytes = 24;
+    constexpr size_t kBufferFieldBytes = 17;  // A tag, a length and the id.
     std::set<std::string> targets;
     absl::MutexLock lock(mutex_);
     for (const std::string& head : std::exchange(large_heads_, {})) {
