@@ -77,12 +77,12 @@ class Casts:
 
     def run_each(self) -> None:
         """One fill of the accumulators and then each set alone, as in a call of many operations."""
-        self._zeroed.zero_()
+        self._zero()
         self._casts.run(self._stream())
 
     def run_batch(self) -> None:
         """Call `finish` after a few, to free their launches' tables."""
-        self._zeroed.zero_()
+        self._zero()
         self._casts.run(self._stream(), batched=True)
 
     def run_and_finish(self, timed: bool) -> list[tuple[str, float]]:
@@ -96,6 +96,13 @@ class Casts:
 
     def results(self, index: int) -> dict[str, Tensor]:
         return {"amax": self._zeroed[index, 0], **self._outputs[index]}
+
+    def _zero(self) -> None:
+        if self._zeroed.is_cuda:
+            self._zeroed.zero_()
+        else:
+            # PyTorch's threads would go on spinning afterwards, on the cores that the cast needs.
+            self._zeroed.numpy().fill(0)
 
     def _stream(self) -> int:
         return torch.cuda.current_stream().cuda_stream if self._zeroed.is_cuda else 0

@@ -43,10 +43,16 @@ def shards(server: Server) -> list[Table]:
         session.step()
         for name, cast in session.quantize(weights, delayed=True).items():
             check_cast(name, cast, local_cast(weights[name]))
+
+        def cast_and_read() -> object:
+            casts = session.quantize(weights, delayed=True).values()
+            return [(cast.data, cast.scale_inv) for cast in casts]
+
         calls: dict[str, Callable[[], object]] = {
             "compute_scales": partial(session.compute_scales, weights),
             "delayed cast": partial(session.quantize, weights, delayed=True),
             "dynamic cast": partial(session.quantize, weights),
+            "delayed cast, reading each data and scale_inv": cast_and_read,
         }
         for name, call in calls.items():
             ours, empty = medians(call, session.refresh, rounds=rounds)

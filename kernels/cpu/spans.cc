@@ -150,30 +150,6 @@ void CastFinite(const Element* __restrict values, int64_t count, Scales scale,
   for (int64_t i = 2 * pairs; i < count; ++i) to[i] = encode(ValueOf(values[i]), scale(i));
 }
 
-// The same for bf16 under a power-of-two scale that clips nothing: integers of 16 bits suffice, so
-// a vector takes twice the values. False if that fails, as it does for a subnormal result.
-template <Format kFormat, int kCount>
-bool CastByExponent(const uint16_t* __restrict values, float scale, uint8_t* __restrict to) {
-  // Under a larger scale, a subnormal bf16 might not become zero.
-  if (scale > 0x1p100f) return false;
-  constexpr FormatInfo kInfo = InfoOf(kFormat);
-  constexpr int kDropped = 7 - kInfo.mantissa_bits;
-  constexpr int16_t kMinNormal = 1 << 7;
-  constexpr int16_t kMaxFlushed = -static_cast<int>(kInfo.mantissa_bits) * kMinNormal;
-  const auto shift = static_cast<int16_t>((BitsOf(scale) >> 16) - ((254 - kInfo.bias) << 7));
-  int16_t subnormal = 0;
-#pragma omp simd reduction(| : subnormal)
-  for (int i = 0; i < kCount; ++i) {
-    const auto scaled = static_cast<int16_t>((values[i] & 0x7FFF) + shift);
-    const auto rounded =
-        static_cast<int16_t>(scaled + (1 << (kDropped - 1)) - 1 + (scaled >> kDropped & 1));
-    const int16_t normal = scaled >= kMinNormal ? -1 : 0;
-    subnormal |= static_cast<int16_t>((scaled > kMaxFlushed ? -1 : 0) & ~normal);
-    to[i] = (rounded >> kDropped & normal) | (values[i] >> 8 & 0x80);
-  }
-  return subnormal == 0;
-}
-
 // Memory would otherwise idle while values that have been measured are cast from the cache.
 template <int kCount, typename Element>
 void Prefetch(const Element* values) {
@@ -237,12 +213,6 @@ uint32_t CastRunsAs(const Element* values, int64_t runs, ScaleRule rule, float* 
   for (int64_t i = 0; i < runs; ++i) scales[i] = ScaleFromAmax(amaxes[i], rule);
   for (int64_t i = 0; i < runs; ++i) {
     Prefetch<kRun>(values + (runs + i) * kRun);
-    if constexpr (std::is_same_v<Element, uint16_t>) {
-      if ((rule.e8m0 || rule.pow2) &&
-          CastByExponent<kFormat, kRun>(values + i * kRun, scales[i], to + i * kRun)) {
-        continue;
-      }
-    }
     const auto scale = [own = scales[i]](int64_t) { return own; };
     CastFinite<kFormat>(values + i * kRun, kRun, scale, to + i * kRun);
   }

@@ -13,5 +13,6 @@ fp8d_test(fp8ctl_files_test
 fp8d_test(fp8ctl_profile_test SOURCES profile_test.cc LIBRARIES fp8ctl_profile)
 
 add_executable(session_driver session_driver.cc)
-target_link_libraries(session_driver PRIVATE fp8d_client absl::status_macros absl::str_format absl::strings)
+target_link_libraries(session_driver
+  PRIVATE fp8d_client fp8d_proto absl::status_macros absl::str_format absl::strings)
 install(TARGETS session_driver COMPONENT tests EXCLUDE_FROM_ALL)

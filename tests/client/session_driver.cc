@@ -16,6 +16,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
+#include "client/cpp/calls/layers.h"
 #include "fp8d/client.h"
 
 namespace fp8d::client {
@@ -137,6 +138,7 @@ class Driver {
 
 absl::Status Serve(const std::vector<std::string>& arguments) {
   if (arguments.empty()) return absl::InvalidArgumentError("give the servers' addresses");
+  internal::Layers::other_holder_wait = absl::Milliseconds(20);
   ClientOptions options = {.reconnect = absl::Seconds(30)};
   if (arguments.size() == 5) {
     options.token_file = arguments[1];

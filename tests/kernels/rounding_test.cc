@@ -41,22 +41,6 @@ TEST_P(Rounding, EveryBf16AndFp16BitPattern) {
   }
 }
 
-// Each is the only odd one in its group, since a CPU casts a group one way or another as a whole.
-TEST_P(Rounding, EveryBf16BesideAnAmax) {
-  constexpr int64_t kRows = 1 << 15;
-  for (const Format format : kFormats) {
-    for (const uint16_t amax : {0x0100, 0x1180, 0x3FE0, 0x7F7F}) {
-      std::vector<uint16_t> values(kRows * 32, amax);
-      for (int64_t row = 0; row < kRows; ++row) values[row * 32 + row % 32] = row | Below(2) << 15;
-      CastCase c{kRows / 8, 8 * 32, DType::kBf16};
-      c.input.resize(values.size() * sizeof(uint16_t));
-      std::memcpy(c.input.data(), values.data(), c.input.size());
-      c.target = TargetCase{{.format = format, .e8m0 = true}, kMxGroup};
-      CheckCasts(*this, {c});
-    }
-  }
-}
-
 TEST_P(Rounding, Fp32AtAndBesideEveryTie) {
   for (const Format format : kFormats) {
     const reference::Encoding type = reference::EncodingOf(DTypeOf(format));

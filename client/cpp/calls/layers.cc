@@ -93,7 +93,7 @@ absl::StatusOr<LayerInfo> Layers::Create(std::string_view name, const Operand& w
 
 absl::StatusOr<LayerInfo> Layers::Get(std::string_view name) {
   ABSL_RETURN_IF_ERROR(Restore(name));
-  ABSL_ASSIGN_OR_RETURN(const v1::Layer layer, Find(name, nullptr, kOtherHolderWait));
+  ABSL_ASSIGN_OR_RETURN(const v1::Layer layer, Find(name, nullptr, other_holder_wait));
   LayerInfo info = FromProto(layer);
   if (!recovery_state_.HasLayer(name)) {
     recovery_state_.AddLayer(

@@ -23,11 +23,14 @@ inline Shape WeightShape(int64_t experts, int64_t out_features, int64_t in_featu
 // For one operation, inside the session's gate.
 class Layers {
  public:
+  // For the holder that has a lost layer's weights to make it again. Only tests change it.
+  static inline absl::Duration other_holder_wait = absl::Seconds(10);
+
   Layers(RecoveryState& recovery_state, ServerBinding& binding)
       : recovery_state_(recovery_state), binding_(binding), channel_(*binding.channel()) {}
 
   // Makes the layer again if this server lacks it. Comes before each use.
-  absl::Status Restore(std::string_view name) { return Restore(name, kOtherHolderWait); }
+  absl::Status Restore(std::string_view name) { return Restore(name, other_holder_wait); }
   // The part of that which needs no other holder. It drops a copy that is of no use.
   static absl::Status RestoreFromCopy(RecoveryState& recovery_state, ServerBinding& binding,
                                       std::string_view name);
@@ -44,9 +47,6 @@ class Layers {
   absl::Status DiscardPasses();
 
  private:
-  // For the holder that has a lost layer's weights to make it again.
-  static constexpr absl::Duration kOtherHolderWait = absl::Seconds(10);
-
   absl::Status Restore(std::string_view name, absl::Duration wait);
   // `weight_id` restores a lost layer, as in LayerRestore.
   absl::StatusOr<v1::Layer> SendCreate(const LayerInfo& info, const Weights& weights,

@@ -33,8 +33,8 @@ def connect(
     token: str | None = None,
     token_file: FilePath | None = None,
     transport: str = "auto",
-    connections: int = 4,
-    calls_in_flight: int = 8,
+    connections: int = 8,
+    calls_in_flight: int = 16,
     chunk_bytes: int = 4 << 20,
 ) -> Client:
     """Connects to the server at "HOST:PORT" or "unix:PATH", or raises UnavailableError.

@@ -3,9 +3,14 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fp8d._errors import REFUSALS, BusyError, ResourceExhaustedError
 from fp8d._tensors.frameworks import Framework
@@ -19,6 +24,8 @@ from fp8d.v1 import tensor_pb2
 
 # A batch takes another call once this much of it has been copied in.
 _HOST_COPY_BYTES, _CUDA_COPY_BYTES = 256 << 20, 1 << 30
+# The least that is worth a thread's start.
+_THREAD_COPY_BYTES = 8 << 20
 # Protobuf frees the strings that were replaced in a message only with the message.
 _MAX_REPEATS = 256
 
@@ -180,12 +187,24 @@ class SharedCall(BufferCodec):
 
 def _copy(source: Tensor, extent: Extent) -> None:
     if isinstance(source, HostTensor):
-        extent.array(source.dtype, source.shape).array[...] = source.array
+        _copy_on_threads(extent.array(source.dtype, source.shape).array, source.array)
     else:
         target = extent.tensor(source.dtype, source.shape).tensor
         if source.dtype.size == 1:
             target = target.view(source.tensor.dtype)
         target.copy_(source.tensor.detach())
+
+
+def _copy_on_threads(target: NDArray[Any], source: NDArray[Any]) -> None:
+    """One thread takes several times as long as the GPU does to read the copy."""
+    threads = min(source.nbytes // _THREAD_COPY_BYTES, len(os.sched_getaffinity(0)), 16)
+    if threads < 2:
+        target[...] = source
+        return
+    axis = int(np.argmax(np.minimum(source.shape, threads)))
+    parts = [np.array_split(array, threads, axis) for array in (target, source)]
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(np.copyto, *parts))
 
 
 def _folds(shape: Shape, strides: Shape) -> bool:
