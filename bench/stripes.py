@@ -18,7 +18,7 @@ from bench.report import Cell, Table
 from fp8d.v1 import buffer_pb2, service_pb2_grpc, tensor_pb2
 
 # The defaults of fp8d.connect.
-_CONNECTIONS, _CALLS_IN_FLIGHT, _CHUNK_BYTES = 4, 8, 4 << 20
+_CONNECTIONS, _CALLS_IN_FLIGHT, _CHUNK_BYTES = 8, 16, 4 << 20
 
 
 def large_input(device: str) -> torch.Tensor:

@@ -129,7 +129,7 @@ def test_views_of_shared_tensors(client, path):
 @pytest.mark.parametrize("shape", [(2051, 2053), (1, 3, 1 << 21)])
 @pytest.mark.parametrize("order", ["C", "F"])
 def test_a_large_array_is_copied_in_whole(server, client, shape, order):
-    x = np.asarray(normal(*shape), order=order)
+    x = np.asarray(normal(shape), order=order)
     with server.connect(transport="shared_memory") as shared:
         assert_identical(shared.quantize(x).data, client.quantize(x).data, "data")
 
