@@ -32,6 +32,7 @@ class LoadedVector : public WholeRowPart<1> {
   }
 
   FP8D_DEVICE void Load(const Rows<const void>& matrix, CachePolicy, Bf16s (&vecs)[1]) const {
+    if (&matrix != &source_.input && &matrix != &source_.second) __trap();
     vecs[0] = &matrix == &source_.input ? input_ : second_;
   }
   template <DType kType>

@@ -85,14 +85,11 @@ struct HostCall {
 
 class CudaStream final : public BorrowedStream {
  public:
-  // With an `owned` stream and its workspace, it needs no loan, and every launch is timed.
-  CudaStream(int device, std::unique_ptr<Multiplier> multiplier, OwnedStream owned = nullptr,
-             DeviceMemory workspace = nullptr)
+  // With an `owned` stream, it needs no loan, and every launch is timed.
+  CudaStream(int device, std::unique_ptr<Multiplier> multiplier, OwnedStream owned = nullptr)
       : device_(device),
         owned_(std::move(owned)),
-        owned_workspace_(std::move(workspace)),
         stream_(owned_.get()),
-        workspace_(owned_workspace_.get()),
         timed_(owned_ != nullptr),
         multiplier_(std::move(multiplier)) {}
 
@@ -176,6 +173,11 @@ class CudaStream final : public BorrowedStream {
 
   void Matmul(const MatmulJob& job) override {
     Do([&]() -> absl::Status {
+      if (owned_ != nullptr && workspace_ == nullptr) {
+        ABSL_RETURN_IF_ERROR(
+            Check(cudaMalloc(&workspace_, Multiplier::kWorkspaceBytes), "cuBLASLt's workspace"));
+        owned_workspace_.reset(workspace_);
+      }
       ABSL_ASSIGN_OR_RETURN(Multiplier::Product product, multiplier_->Prepare(job));
       return Timed(Kernel::kMatmul, WorkOf(job), [&] { return product(stream_, workspace_); });
     });
@@ -312,11 +314,12 @@ class CudaStream final : public BorrowedStream {
 
   const int device_;
   const OwnedStream owned_;
-  const DeviceMemory owned_workspace_;
+  // From the first product on.
+  DeviceMemory owned_workspace_;
   // Set during a loan.
   std::optional<DeviceGuard> guard_;
   cudaStream_t stream_;
-  void* workspace_;
+  void* workspace_ = nullptr;
   bool timed_;
   std::unique_ptr<Multiplier> multiplier_;
   TaskMemory tasks_;
@@ -335,16 +338,11 @@ class CudaStream final : public BorrowedStream {
 absl::StatusOr<std::unique_ptr<Stream>> NewStream(int device, Priority priority) {
   ABSL_RETURN_IF_ERROR(Check(cudaSetDevice(device), "selecting the GPU"));
   ABSL_ASSIGN_OR_RETURN(auto multiplier, Multiplier::Create());
-  void* memory = nullptr;
-  ABSL_RETURN_IF_ERROR(
-      Check(cudaMalloc(&memory, Multiplier::kWorkspaceBytes), "cuBLASLt's workspace"));
-  DeviceMemory workspace(memory);
   cudaStream_t stream = nullptr;
   ABSL_RETURN_IF_ERROR(Check(cudaStreamCreateWithPriority(&stream, cudaStreamNonBlocking,
                                                           priority == Priority::kUrgent ? -1 : 0),
                              "making a stream"));
-  return std::make_unique<CudaStream>(device, std::move(multiplier), OwnedStream(stream),
-                                      std::move(workspace));
+  return std::make_unique<CudaStream>(device, std::move(multiplier), OwnedStream(stream));
 }
 
 absl::StatusOr<std::unique_ptr<BorrowedStream>> NewBorrowedStream(int device) {

@@ -57,12 +57,12 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Create(const std::shared_ptr<Bac
                                                   limits.max_pinned_bytes, "max_pinned_bytes");
   device->shared_ = std::make_unique<SharedPool>(backend, device->memory_, limits);
   for (const CallClass call_class : {CallClass::kLarge, CallClass::kSmall, CallClass::kWaiting}) {
-    const Priority priority =
-        call_class == CallClass::kLarge ? Priority::kNormal : Priority::kUrgent;
+    const bool large = call_class == CallClass::kLarge;
+    const Priority priority = large ? Priority::kNormal : Priority::kUrgent;
     auto& streams = device->streams_[static_cast<size_t>(call_class)];
     while (streams.size() < device->lane_count(call_class)) {
       ABSL_ASSIGN_OR_RETURN(streams.emplace_back(), backend->NewStream(priority));
-      ABSL_RETURN_IF_ERROR(WarmUp({device->resources(), *streams.back()}));
+      ABSL_RETURN_IF_ERROR(WarmUp({device->resources(), *streams.back()}, /*runs_layers=*/large));
     }
   }
   return device;

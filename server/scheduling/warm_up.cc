@@ -16,7 +16,7 @@ Tensor Zeros(DType dtype, int64_t rows, int64_t cols) {
 
 }  // namespace
 
-absl::Status WarmUp(const Lane& lane) {
+absl::Status WarmUp(const Lane& lane, bool runs_layers) {
   Session session({.id = "warm-up"}, 0, Snapshot{}, {},
                   ScalingCharge(std::make_shared<std::atomic<uint64_t>>(0)), nullptr);
   for (const DType dtype : {DType::kFp32, DType::kBf16, DType::kFp16}) {
@@ -46,6 +46,7 @@ absl::Status WarmUp(const Lane& lane) {
                                                .keep_as = layer});
       call.operations.emplace_back(op::Backward{.handle = layer, .grad_output = square});
     }
+    if (!runs_layers) call.operations.resize(2);
     const SessionCall batch[] = {{call, &session}};
     ABSL_RETURN_IF_ERROR(In(Execute(batch, lane, Limits{}).front().status(), "warm-up"));
   }

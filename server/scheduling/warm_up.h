@@ -7,8 +7,9 @@
 namespace fp8d {
 
 // Runs small forms of the operations, so that kernels are loaded before the first client's call
-// and a device that cannot run them is found before the server reports ready.
-absl::Status WarmUp(const Lane& lane);
+// and a device that cannot run them is found before the server reports ready. A lane that
+// runs no layers is spared the memory of their products.
+absl::Status WarmUp(const Lane& lane, bool runs_layers);
 
 }  // namespace fp8d
 

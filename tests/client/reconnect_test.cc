@@ -295,7 +295,7 @@ TEST(ReconnectTest, NamesWhatWasLostOnEveryUse) {
 TEST(ReconnectTest, NeedsTheWeightsAgainIfNoneAreKept) {
   Replica server(Storage::kStore);
   const Client client = Must(
-      Client::Connect(server.address(), {.reconnect = absl::Seconds(2), .keep_weights = false}));
+      Client::Connect(server.address(), {.call_timeout = absl::Seconds(4), .keep_weights = false}));
   const Session session = Must(client.CreateSession());
   const Linear fc = Must(session.CreateLinear("fc", Seven()));
   const Session guest = Must(client.AttachSession(session.id()));

@@ -277,3 +277,36 @@ def test_a_first_read_in_inference_mode_or_under_compile(on_torch):
     widen = torch.compile(lambda q: q.data.float() * q.scale_inv, backend="eager", fullgraph=True)
     assert torch.equal(widen(second), first.dequantize())
     assert second.scale_inv.data_ptr() % 16 == 0
+
+
+def _export(function, x):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return function(x)
+
+    torch.export.export(Model(), (x,))
+
+
+def _fake(function, x):
+    with torch._subclasses.FakeTensorMode(allow_non_fake_inputs=True):
+        function(x)
+
+
+MODES = {
+    "export": _export,
+    "fake": _fake,
+    "grad": lambda function, x: torch.func.grad(function)(x),
+    "trace": lambda function, x: torch.jit.trace(function, x),
+}
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("mode", MODES)
+def test_a_first_read_while_pytorch_traces_gives_a_real_tensor(on_torch, mode):
+    x = on_torch.resident(normal((200, 200)))
+    first, second = on_torch.session.quantize([x, x])
+    MODES[mode](lambda a: (a * first.data.float() * first.scale_inv).sum(), x.clone())
+    for tensor in (first.data, first.scale_inv):
+        assert type(tensor) is torch.Tensor
+        assert tensor.data_ptr() != 0
+    assert torch.equal(first.dequantize(), second.dequantize())

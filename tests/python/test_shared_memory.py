@@ -2,6 +2,8 @@
 
 import gc
 import io
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -132,6 +134,19 @@ def test_a_large_array_is_copied_in_whole(server, client, shape, order):
     x = np.asarray(normal(shape), order=order)
     with server.connect(transport="shared_memory") as shared:
         assert_identical(shared.quantize(x).data, client.quantize(x).data, "data")
+
+
+def test_a_large_array_is_copied_in_after_the_main_thread_has_ended(server):
+    script = f"""
+import threading, numpy, fp8d
+def work():
+    threading.main_thread().join()
+    print(session.quantize(x).amax)
+session, x = fp8d.connect({server.unix_address!r}).session(), numpy.ones((2048, 2048), "f")
+session.quantize(x)
+threading.Thread(target=work).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=60) == "1.0\n"
 
 
 def test_what_lies_in_the_arena_is_not_copied(path):

@@ -205,7 +205,10 @@ absl::StatusOr<v1::Layer> Layers::SendCreate(const LayerInfo& info, const Weight
 
 absl::StatusOr<v1::Layer> Layers::Find(std::string_view name, const LayerRecord* known,
                                        absl::Duration wait) {
-  const absl::Time deadline = absl::Now() + std::min(wait, channel_.options().reconnect);
+  // It ends well before the call's own deadline, whose error would hide the cause.
+  const absl::Time now = absl::Now();
+  const absl::Time deadline =
+      now + std::min({wait, channel_.options().reconnect, (Bounds::Current().deadline - now) / 2});
   v1::GetSessionRequest request;
   request.set_session_id(binding_.session_id());
   while (true) {
@@ -230,7 +233,7 @@ absl::StatusOr<v1::Layer> Layers::Find(std::string_view name, const LayerRecord*
           absl::StrCat("the weights of ", LayerLabel(name), ", of which no copy is kept here"),
           "give all of them to SetWeights(), or let the holder that last set them use the layer");
     }
-    ABSL_RETURN_IF_ERROR(SleepAbout(absl::Milliseconds(200)));
+    ABSL_RETURN_IF_ERROR(SleepAbout(std::min(absl::Milliseconds(200), deadline - absl::Now())));
   }
 }
 

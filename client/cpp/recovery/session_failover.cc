@@ -131,11 +131,15 @@ bool SessionFailover::Tend() {
 
 void SessionFailover::RestoreLayers(RestoreLayer restore) {
   const ScopedBounds bounds({.stop = closing_.get_token()});
-  for (const std::string& name : recovery_state_.RestorableLayers(binding()->channel()->epoch())) {
-    // The layer's next use reports a failure.
-    if (!Run([&](ServerBinding& here) { return restore(recovery_state_, here, name); }).ok())
+  const std::string epoch = binding()->channel()->epoch();
+  if (epoch == restored_epoch_) return;
+  for (const std::string& name : recovery_state_.RestorableLayers(epoch)) {
+    // After a refusal, the layer's next use tries again, and reports it.
+    if (IsOutage(Run([&](ServerBinding& here) { return restore(recovery_state_, here, name); }))) {
       return;
+    }
   }
+  restored_epoch_ = epoch;
 }
 
 absl::StatusOr<std::string> SessionFailover::Export() {

@@ -70,6 +70,8 @@ class SessionFailover final : public Failover {
   std::stop_source closing_;
   std::atomic<Ticker::Ticket> renewal_ = 0;
   std::atomic<Ticker::Ticket> restoring_ = 0;
+  // The last in which that chore has tried every layer. Only the chore uses it.
+  std::string restored_epoch_;
 };
 
 }  // namespace fp8d::client::internal

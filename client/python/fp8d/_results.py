@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import sys
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import numpy as np
 
 from fp8d._tensors.formats import decode, spread
-from fp8d._tensors.frameworks import Array, Framework, framework_of, load
+from fp8d._tensors.frameworks import Array, Framework, framework_of, load, outside_of_modes
 from fp8d._tensors.types import FP32, PAYLOADS, Shape, Tensor, float_type, fold
 
 
@@ -109,22 +108,20 @@ class _OnFirstUse:
     def __get__(self, quantized: Quantized | None, _: object = None) -> Array:
         if quantized is None:
             return None
-        name, known, torch = self._name, vars(quantized), sys.modules.get("torch")
+        name, known = self._name, vars(quantized)
+        if name not in _SCALARS and f"_{name}" not in known:
+            return None
+        # Of two threads' views, both return the first.
+        return known.setdefault(name, outside_of_modes(lambda: self._view(quantized)))
+
+    def _view(self, quantized: Quantized) -> Array:
+        name, known = self._name, vars(quantized)
         if name in _SCALARS:
             make, column = known["_scalars"]
-            view = make(_SCALARS.index(name), column)
-        elif f"_{name}" not in known:
-            return None
-        elif torch and torch.is_inference_mode_enabled():
-            # Or the tensor would be of no use to autograd, and read-only outside that mode.
-            with torch.inference_mode(False):
-                return self.__get__(quantized)
-        else:
-            framework, dtype = known["_framework"], PAYLOADS[quantized.format]
-            shape = quantized.shape if name == "data" else fold(quantized.shape)[::-1]
-            view = framework.export(known[f"_{name}"].view(framework, dtype, shape))
-        # Of two threads' views, both return the first.
-        return known.setdefault(name, view)
+            return make(_SCALARS.index(name), column)
+        framework, dtype = known["_framework"], PAYLOADS[quantized.format]
+        shape = quantized.shape if name == "data" else fold(quantized.shape)[::-1]
+        return framework.export(known[f"_{name}"].view(framework, dtype, shape))
 
 
 _SCALARS = "scale", "scale_inv", "amax"

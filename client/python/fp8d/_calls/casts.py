@@ -71,7 +71,7 @@ class _CastReader:
     # Of the values that are cast.
     shape: Shape
     has_residual: bool
-    # The payloads' fields, each with its index in the codec's ranges.
+    # The payloads' fields, each with its index in the ranges of the codec that wrote it last.
     payloads: Sequence[tuple[str, int | None]] = ()
 
     def read(

@@ -180,6 +180,34 @@ def framework_of(value: object, label: str) -> Framework:
     return _pytorch_on(value.device)
 
 
+def outside_of_modes(make: Callable[[], Array]) -> Array:
+    """Makes an ordinary tensor, even while PyTorch traces, fakes or transforms this thread's."""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return make()
+    core = torch._C
+    tracer = core._get_tracing_state()
+    if not (
+        tracer
+        or torch.is_inference_mode_enabled()
+        or core._len_torch_dispatch_stack()
+        or core._len_torch_function_stack()
+        or core._are_functorch_transforms_active()
+    ):
+        return make()
+    core._set_tracing_state(None)
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.utils._python_dispatch._disable_current_modes(),
+            core._DisableFuncTorch(),
+            core.DisableTorchFunction(),
+        ):
+            return make()
+    finally:
+        core._set_tracing_state(tracer)
+
+
 def whereabouts(values: Sequence[Any]) -> Hashable:
     """All that a request says of tensors that it names where they lie. It holds none of them.
 

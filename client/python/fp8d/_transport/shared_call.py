@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+import threading
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
@@ -198,7 +199,8 @@ def _copy(source: Tensor, extent: Extent) -> None:
 def _copy_on_threads(target: NDArray[Any], source: NDArray[Any]) -> None:
     """One thread takes several times as long as the GPU does to read the copy."""
     threads = min(source.nbytes // _THREAD_COPY_BYTES, len(os.sched_getaffinity(0)), 16)
-    if threads < 2:
+    # Once the main thread has ended, a pool takes no work.
+    if threads < 2 or not threading.main_thread().is_alive():
         target[...] = source
         return
     axis = int(np.argmax(np.minimum(source.shape, threads)))
