@@ -10,6 +10,7 @@
 #include "absl/log/initialize.h"
 #include "absl/status/status.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/strip.h"
 #include "client/cli/commands/commands.h"
 #include "client/cli/text/text.h"
 
@@ -219,7 +220,7 @@ int Main(int argc, char** argv) {
   } catch (const CLI::Success& help_or_version) {
     return app.exit(help_or_version);
   } catch (const CLI::ParseError& error) {
-    PrintError(std::string(error.what()) + " (see --help)");
+    PrintError(absl::StrCat(absl::StripPrefix(error.what(), "fp8ctl: "), " (see --help)"));
     return kUsageError;
   }
 

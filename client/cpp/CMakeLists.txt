@@ -35,6 +35,12 @@ endif()
 set_target_properties(fp8d_client PROPERTIES
   EXPORT_NAME client UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 
+# Users link these with their own linker. GNU ld 2.40 turns a relaxable `push` of a function's
+# address, which later assemblers emit, into a call.
+foreach(installed fp8d_client fp8d_proto)
+  target_compile_options(${installed} PRIVATE -Wa,-mrelax-relocations=no)
+endforeach()
+
 install(TARGETS fp8d_client EXPORT fp8d)
 install(DIRECTORY include/fp8d DESTINATION include)
 

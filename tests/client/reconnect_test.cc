@@ -311,7 +311,7 @@ TEST(ReconnectTest, NeedsTheWeightsAgainIfNoneAreKept) {
 TEST(ReconnectTest, WaitsForAnIdleHolderToRestoreALayer) {
   Replica server(Storage::kStore);
   const Client client = Must(Client::Connect(server.address()));
-  const Session session = Must(client.CreateSession({}, {.lease = absl::Seconds(3)}));
+  const Session session = Must(client.CreateSession());
   const Linear fc = Must(session.CreateLinear("fc", Seven()));
   const Session guest = Must(client.AttachSession(session.id()));
   constexpr float kTwo[] = {2};

@@ -36,6 +36,16 @@ def pair(request, replica, holder, monkeypatch):
     return home, first, second
 
 
+def test_an_idle_holder_restores_a_layer_while_another_waits(replica, holder):
+    home = replica()
+    first, second = (holder("python", home.address) for _ in range(2))
+    second.attach(first.open())
+    first.do("make", "fc", 1, 2)
+    second.do("get", "fc")
+    home.crash_and_restart()
+    assert second.do("get", "fc") == (1, 2)
+
+
 def test_the_maker_does_not_restore_weights_that_another_replaced(pair):
     home, first, second = pair
     second.do("set", "fc", 3, 4)

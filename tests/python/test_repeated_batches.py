@@ -96,7 +96,11 @@ def test_other_options_names_and_orders(session, shared):
                     {k: given[k] for k in order}, **options
                 ).items():
                     shared.assert_same(actual[name], wanted)
-                    assert actual[name].statistics == wanted.statistics
+                    if wanted.statistics:  # A GPU adds up the noise in any order.
+                        lost = pytest.approx(vars(wanted.statistics), rel=1e-12, abs=0)
+                        assert vars(actual[name].statistics) == lost
+                    else:
+                        assert actual[name].statistics is None
                 assert shared.session.open_amaxes == session.open_amaxes
         for options in {}, {"format": "e5m2"}, {"pow2": True}:
             expected = session.compute_scales(given, **options)

@@ -12,6 +12,8 @@ namespace fp8d::client::internal {
 namespace {
 
 constexpr absl::Duration kDrainPollPeriod = absl::Seconds(1);
+// A renewal also notices a restart, and other holders wait only 10 s for this one's layers.
+constexpr absl::Duration kRestartPollPeriod = absl::Seconds(3);
 
 }  // namespace
 
@@ -58,8 +60,9 @@ SessionFailover::SessionFailover(const std::shared_ptr<Servers>& servers,
   if (!keep_alive) return;
   OfferToMove(*channel);
   const absl::Duration period = RenewalPeriod(absl::Seconds(session.lease_seconds()));
-  renewal_ = servers->renewer().Add(movable_ ? std::min(period, kDrainPollPeriod) : period,
-                                    [this] { return Tend(); });
+  renewal_ =
+      servers->renewer().Add(std::min(period, movable_ ? kDrainPollPeriod : kRestartPollPeriod),
+                             [this] { return Tend(); });
   // A chore of its own, since uploading weights may take longer than a lease.
   restoring_ = servers->renewer().Add(std::min(period, kDrainPollPeriod), [this, restore] {
     RestoreLayers(restore);

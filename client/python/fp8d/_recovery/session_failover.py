@@ -20,7 +20,9 @@ from fp8d._transport.scope import Cancellation
 from fp8d.v1 import session_pb2
 
 # How soon an idle holder notices that its server is draining.
-_WATCH_SECONDS = 1.0
+_DRAIN_POLL_SECONDS = 1.0
+# A renewal also notices a restart, and other holders wait only 10 s for this one's layers.
+_RESTART_POLL_SECONDS = 3.0
 
 
 class SessionFailover(SessionLocator):
@@ -78,7 +80,7 @@ class SessionFailover(SessionLocator):
         if self._movable and not self.displaced:
             with contextlib.suppress(UnavailableError):
                 self.binding.connection.call(self._renewal())
-        pause = min(period, _WATCH_SECONDS) if self._movable else period
+        pause = min(period, _DRAIN_POLL_SECONDS if self._movable else _RESTART_POLL_SECONDS)
         self._renewer = lease.repeat(
             self._renew_lease, pause, period, self._lease, self.stop_renewing
         )
