@@ -36,8 +36,10 @@ CLI::Option* AddEnum(CLI::App& command, const std::string& name, const std::stri
   std::vector<std::string> choices;
   choices.reserve(kCount);
   for (const Enum value : values) choices.emplace_back(Name(value));
-  return AddChoice(command, name, description, choices,
-                   [values, &to](const std::string& choice) { to = *Named(choice, values); });
+  return AddChoice(command, name, description, choices, [values, &to](const std::string& choice) {
+    const Enum value = *Named(choice, values);
+    to = value;
+  });
 }
 
 std::string RefuseEmpty(const std::string& value) { return value.empty() ? "is empty" : ""; }

@@ -62,15 +62,17 @@ def test_a_batch_that_outgrows_the_sessions_memory(start_server, quota):
         assert_identical(q.data, expected.data)
 
 
-def test_a_strided_input_is_never_copied_whole(client):
+@pytest.mark.parametrize("calls_in_flight", [8, 16])
+def test_a_strided_input_is_copied_only_a_chunk_at_a_time(server, calls_in_flight):
     x = np.broadcast_to(normal(4096), (8192, 4096))
-    tracemalloc.start()
-    try:
-        assert client.compute_scales(x).amax == np.abs(x[0]).max()
-        _, peak = tracemalloc.get_traced_memory()
-    finally:
-        tracemalloc.stop()
-    assert peak < x.nbytes / 2
+    with server.connect(transport="network", calls_in_flight=calls_in_flight) as client:
+        tracemalloc.start()
+        try:
+            assert client.compute_scales(x).amax == np.abs(x[0]).max()
+            _, peak = tracemalloc.get_traced_memory()
+        finally:
+            tracemalloc.stop()
+    assert peak < (calls_in_flight + 2) * (4 << 20) < x.nbytes
 
 
 @pytest.mark.parametrize("transport", ["network", "shared_memory"])

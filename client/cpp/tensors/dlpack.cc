@@ -27,6 +27,8 @@ constexpr std::array<DLDataType, 6> kDlTypes = {{{kDLFloat, 32, 1},
                                                  {kDLFloat8_e8m0fnu, 8, 1}}};
 
 struct DlExport {
+  explicit DlExport(Tensor exported) : tensor(std::move(exported)) {}
+
   Tensor tensor;
   Shape shape;
   std::vector<int64_t> strides;
@@ -36,7 +38,7 @@ struct DlExport {
 }  // namespace
 
 DLManagedTensorVersioned* ToDLPack(Tensor tensor) {
-  auto* owner = new DlExport{std::move(tensor)};
+  auto* owner = new DlExport(std::move(tensor));
   owner->shape = owner->tensor.shape();
   owner->strides.assign(owner->shape.size(), 1);
   for (size_t i = owner->shape.size(); i-- > 1;) {
