@@ -5,7 +5,7 @@ FUZZ_TARGETS=(requests state files checkpoints)
 # The tests in which fp8d's own threads meet.
 THREADED_TESTS=(
   tests/python/test_{access,async,buffers,call_ids,handover,overload,replicas,retries}.py
-  tests/python/test_{sessions,shared_memory,soak,store}.py
+  tests/python/test_{holders,sessions,shared_memory,soak,store}.py
 )
 
 # use_sanitizer address|thread: makes `build` use that sanitizer's folder.
@@ -53,7 +53,7 @@ sanitize() {
       tests=(tests --ignore=tests/client/test_package.py --ignore=tests/python/test_engine_package.py)
       ;;
     thread)
-      targets=(canary client_test fp8ctl fp8d server_test) faults=(race)
+      targets=(canary client_test fp8ctl fp8d server_test session_driver) faults=(race)
       tests=("${THREADED_TESTS[@]}") programs='^(client|server)_test$'
       ;;
     *) die "sanitize needs address or thread" ;;
