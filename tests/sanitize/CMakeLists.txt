@@ -6,7 +6,7 @@ if(FP8D_SANITIZE STREQUAL thread)
   target_compile_options(fp8d_tsan PRIVATE -fno-access-control)
   target_link_libraries(fp8d_tsan PUBLIC absl::status absl::synchronization ${CMAKE_DL_LIBS})
   # The libraries call these objects' definitions only if they are exported.
-  foreach(program canary client_test fp8ctl fp8d kernels_test server_test)
+  foreach(program canary client_test fp8ctl fp8d kernels_test server_test session_driver)
     target_link_libraries(${program} PRIVATE fp8d_tsan)
     set_target_properties(${program} PROPERTIES ENABLE_EXPORTS ON)
   endforeach()
