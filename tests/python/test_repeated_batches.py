@@ -314,3 +314,13 @@ def test_a_first_read_while_pytorch_traces_gives_a_real_tensor(on_torch, mode):
         assert type(tensor) is torch.Tensor
         assert tensor.data_ptr() != 0
     assert torch.equal(first.dequantize(), second.dequantize())
+
+
+@pytest.mark.parametrize("granularity", ["tensor", "mx"])
+def test_pytorch_results_come_back_from_a_pickle(on_torch, granularity):
+    x = on_torch.resident(normal((200, 192)))
+    cast = on_torch.session.quantize(x, granularity=granularity, layout="both", format="e5m2")
+    loaded = pickle.loads(pickle.dumps(cast))
+    assert (loaded.data.dtype, loaded.transposed.dtype) == (torch.float8_e5m2,) * 2
+    assert getattr(loaded.e8m0, "dtype", None) == getattr(cast.e8m0, "dtype", None)
+    assert torch.equal(loaded.dequantize(), cast.dequantize())

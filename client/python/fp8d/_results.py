@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, fields
-from typing import NamedTuple
+import sys
+from dataclasses import dataclass, fields, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -80,8 +81,22 @@ class Quantized:
     """The guard cast it again, so `scale` is the dynamic one."""
     statistics: Statistics | None = None
 
+    def __copy__(self) -> Quantized:
+        return replace(self)
+
     def __getstate__(self) -> dict[str, object]:
-        return {field.name: getattr(self, field.name) for field in fields(self)}
+        # PyTorch pickles an FP8 tensor, but cannot load it again. So such a tensor goes as bytes.
+        state = {field.name: getattr(self, field.name) for field in fields(self)}
+        torch, types = sys.modules.get("torch"), {}
+        for name, value in state.items():
+            if torch and isinstance(value, torch.Tensor) and value.element_size() == 1:
+                state[name], types[name] = value.view(torch.uint8), value.dtype
+        return state | {"_types": types} if types else state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        for name, dtype in vars(self).pop("_types", {}).items():
+            vars(self)[name] = state[name].view(dtype)
 
     def dequantize(self, dtype: object = "fp32") -> Array:
         """payload * scale_inv, rounded once to `dtype`: the server's result, computed locally."""
