@@ -29,7 +29,7 @@ from fp8d._transport.scope import Scope, current_scope, deadline
 from fp8d._transport.settings import Settings
 from fp8d.v1 import service_pb2, service_pb2_grpc
 
-BUSY_SECONDS = 30.0
+_BUSY_SECONDS = 30.0
 _RELEASE_SECONDS, _RELEASE_WAIT_SECONDS = 60.0, 2.0
 # How soon a call notices that the server's machine has vanished: after one or two of these.
 _PING_MILLISECONDS = 20_000
@@ -77,9 +77,8 @@ class Connection:
         request: Message | bytes,
         metadata: Metadata = (),
         rpc: RawMethod | None = None,
-        busy_seconds: float = BUSY_SECONDS,
     ) -> Any:
-        """Keeps to the current scope, and tries a busy server again for up to `busy_seconds`.
+        """Keeps to the current scope, and tries a busy server again for a while.
 
         A serialized request needs its `rpc`. A token that is being rotated gets `reconnect` seconds
         to reach both this client's file and the server's.
@@ -99,7 +98,7 @@ class Connection:
                     raise
                 if credentials.metadata != token:
                     continue
-                budget = budget or RetryBudget(busy_seconds if busy else settings.reconnect)
+                budget = budget or RetryBudget(_BUSY_SECONDS if busy else settings.reconnect)
                 if time.monotonic() + 2 * budget.pause > min(budget.end, scope.expiry):
                     raise
             budget.sleep(scope)

@@ -20,8 +20,6 @@ from fp8d.v1 import buffer_pb2, session_pb2
 _HANDOVER_SECONDS = 10.0
 _PACKET_BYTES = 4096
 _PATTERN_BYTES = 256
-# Another transport can take over, so a busy server is not waited for long.
-_BUSY_SECONDS = 1.0
 
 
 def handover_path(address: str) -> str | None:
@@ -111,7 +109,7 @@ class Mapper:
             self._check_gpu(self.gpu)
         request = buffer_pb2.CreateBufferRequest(session_id=self.session_id, size=size, kind=kind)
         try:
-            created = self._channel.call(request, busy_seconds=_BUSY_SECONDS)
+            created = self._channel.call(request)
         except FailedPreconditionError as error:  # The kind is not on offer.
             raise TransportError(str(error)) from None
         try:

@@ -12,7 +12,7 @@ from google.protobuf.message import Message
 
 from fp8d._errors import DisplacedError, UnavailableError
 from fp8d._info import ServerInfo
-from fp8d._transport.connection import BUSY_SECONDS, Connection, RawMethod
+from fp8d._transport.connection import Connection, RawMethod
 from fp8d._transport.credentials import Metadata
 from fp8d._transport.retry_budget import RetryBudget
 from fp8d._transport.stripes import Stripes
@@ -93,7 +93,6 @@ class RetryingChannel:
         *,
         rpc: RawMethod | None = None,
         size: int | None = None,
-        busy_seconds: float = BUSY_SECONDS,
     ) -> Any:
         """As `Connection.call`. It takes effect once, or raises DisplacedError to go elsewhere.
 
@@ -110,7 +109,7 @@ class RetryingChannel:
         try:
             while True:
                 try:
-                    return self.connection.call(request, metadata, rpc, busy_seconds)
+                    return self.connection.call(request, metadata, rpc)
                 except DisplacedError as error:
                     error.retried = budget is not None
                     raise
