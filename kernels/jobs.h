@@ -205,6 +205,8 @@ struct CastJob {
   // The values, rounded to `wide_dtype`.
   Rows<void> wide;
   DType wide_dtype = DType::kBf16;
+  // A hint that the source lies in staging memory, which a GPU reads over the bus.
+  bool over_bus = false;
   ColumnSums sums;
   // The error of `target`. Unless its group is the tensor, it needs the `scale` or `e8m0` table.
   ErrorSums* error = nullptr;

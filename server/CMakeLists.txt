@@ -20,6 +20,7 @@ add_library(fp8d_dispatcher STATIC
   operations/layer_planner.cc operations/op_backward.cc operations/op_buffer.cc
   operations/op_forward.cc operations/op_quantize.cc operations/op_scaling.cc
   operations/op_weights.cc operations/planner.cc operations/read_source.cc
+  operations/streamed_input.cc
   sessions/drain.cc sessions/eviction.cc sessions/replies.cc sessions/scaling_transaction.cc
   sessions/session_store.cc sessions/sessions.cc
   memory/buffer.cc memory/memory_pool.cc memory/shared_pool.cc memory/workspace.cc

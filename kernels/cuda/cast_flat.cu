@@ -60,11 +60,12 @@ __global__ void __launch_bounds__(kBlockThreads)
 
 template <DType kType, bool kAligned>
 __global__ void __launch_bounds__(kBlockThreads)
-    RecastFlat(const __grid_constant__ Batch<FlatTask> batch) {
+    CastFlatLooping(const __grid_constant__ Batch<FlatTask> batch) {
   const FlatTask& task = batch.lone;
   if (!BeginCast(task.audit, TargetOf(task), task.count, blockIdx.x)) return;
   for (uint32_t block = blockIdx.x; block < task.blocks; block += gridDim.x) {
     CastFlatBlock<kType, kAligned, false>(task, block);
+    __syncthreads();  // The next round uses the same shared memory.
   }
 }
 
@@ -78,7 +79,17 @@ Functions FlatKernel(Variant variant, Pass pass) {
     }
     constexpr auto kBatch = CastFlat<dtype(), aligned(), false, false>;
     return pass == Pass::kCast ? Twins(kBatch, CastFlat<dtype(), aligned(), false, true>)
-                               : Looping(Twins(kBatch, RecastFlat<dtype(), aligned()>));
+                               : Looping(Twins(kBatch, CastFlatLooping<dtype(), aligned()>));
+  });
+}
+
+// A full GPU would first read megabytes and then write them, using one direction of the bus at a
+// time. These few blocks keep both directions busy.
+Functions FlatBusKernel(Variant variant) {
+  return SwitchInput(variant, [](auto dtype, auto aligned) {
+    return Looping(
+        Twins(CastFlat<dtype(), aligned(), false, false>, CastFlatLooping<dtype(), aligned()>),
+        /*max_blocks=*/32);
   });
 }
 

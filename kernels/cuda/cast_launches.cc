@@ -183,7 +183,8 @@ class CastPlanner {
       task.second_pass = true;
     }
     task.audit = AuditOf(target);
-    Add(flat_casts_, task, FlatKernel(variant, Pass::kCast), Kernel::kCast, WorkOf(job).bytes);
+    Add(flat_casts_, task, job.over_bus ? FlatBusKernel(variant) : FlatKernel(variant, Pass::kCast),
+        Kernel::kCast, WorkOf(job).bytes);
     if (target.recast == Recast::kNever) return;
     task.audit = GuardOf(target);
     task.second_pass = true;

@@ -24,8 +24,6 @@ namespace {
 
 // The most host time that a kernel's measure may take in on an idle GPU.
 constexpr std::chrono::microseconds kFreshEvent{10};
-// Enough to fill a GPU, and so few that a launch with nothing to do ends in about 2 us.
-constexpr uint64_t kLoopingBlocks = 1024;
 
 // Pinned and device memory in pairs, through which batches' tasks reach the GPU. It grows to what
 // the largest call has needed, and is then reused.
@@ -302,7 +300,9 @@ class CudaStream final : public BorrowedStream {
     if (blocks > std::numeric_limits<int32_t>::max()) {
       return absl::ResourceExhaustedError("the batch is too large for one launch; split it");
     }
-    if (tasks.size() == 1 && launch.functions.loops) blocks = std::min(blocks, kLoopingBlocks);
+    if (tasks.size() == 1 && launch.functions.max_blocks != 0) {
+      blocks = std::min<uint64_t>(blocks, launch.functions.max_blocks);
+    }
     void* arguments[] = {&batch};
     return Timed(launch.label, launch.work, [&] {
       return Check(

@@ -147,8 +147,8 @@ struct Variant {
 struct Functions {
   const void* batch;
   const void* lone;
-  // If so, the blocks of `lone` loop over the task's, so fewer may be launched.
-  bool loops = false;
+  // Unless it is 0, no more blocks of `lone` are launched, and they loop over the task's.
+  uint32_t max_blocks = 0;
 };
 
 // The flat and the dense kernels have a variant for each pass.
@@ -156,6 +156,8 @@ enum class Pass { kMeasure, kCast, kRecast };
 
 // For a Batch<FlatTask>.
 Functions FlatKernel(Variant variant, Pass pass);
+// The same for a cast of memory across the bus.
+Functions FlatBusKernel(Variant variant);
 
 // For a Batch<CastTask>.
 Functions RowsKernel(Variant variant);

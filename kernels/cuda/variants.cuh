@@ -56,7 +56,10 @@ Functions Single(void (*kernel)(Batch<Task>)) {
   return Twins(kernel, kernel);
 }
 
-inline Functions Looping(Functions functions) { return {functions.batch, functions.lone, true}; }
+// The default fills a GPU, and is so few that a launch with nothing to do ends in about 2 us.
+inline Functions Looping(Functions functions, uint32_t max_blocks = 1024) {
+  return {functions.batch, functions.lone, max_blocks};
+}
 
 }  // namespace fp8d::cuda
 

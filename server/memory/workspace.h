@@ -16,6 +16,17 @@ namespace fp8d {
 
 void Flatten(const absl::Cord& bytes, std::byte* to);
 
+// The copies that stand in for an operation's use of host buffers on a GPU.
+struct Staging {
+  struct Copy {
+    Place to;
+    Place from;
+    size_t bytes;
+  };
+  std::vector<Copy> before;
+  std::vector<Copy> after;
+};
+
 // One call's memory. However many tensors the call has, its inputs go to the device in one copy,
 // one fill zeroes what must be zero, and its results come back in one copy.
 //

@@ -327,6 +327,7 @@ struct CreateBuffer {
   struct Result {
     std::string id;
     uint64_t size;
+    bool streams;
   };
 };
 

@@ -2,6 +2,7 @@
 #define FP8D_SERVER_MESSAGES_TENSOR_H_
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <variant>
 
@@ -21,6 +22,7 @@ struct BufferRange {
   uint64_t offset = 0;
   std::string temporary;
   bool uploaded = false;
+  std::optional<uint64_t> progress_offset;
 };
 
 struct Tensor {

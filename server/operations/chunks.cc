@@ -14,6 +14,7 @@ absl::StatusOr<std::shared_ptr<Buffer>> Find(Session* session, const BufferRange
                                              uint64_t bytes) {
   if (session == nullptr) return Invalid("a buffer needs a session, but session_id is missing");
   if (!range.temporary.empty()) return Invalid("a temporary lasts for one Run; name a buffer");
+  if (range.progress_offset) return Invalid("a chunk cannot have a progress_offset");
   ABSL_ASSIGN_OR_RETURN(std::shared_ptr<Buffer> buffer, session->FindBuffer(range.id));
   ABSL_RETURN_IF_ERROR(CheckBounds(range, bytes, buffer->size));
   return buffer;

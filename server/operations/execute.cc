@@ -105,6 +105,7 @@ class Execution {
   Execution(const SessionCall& input, const Lane& lane, const Limits& limits)
       : call_(input.call),
         session_(input.session),
+        may_wait_(input.may_wait),
         edits_(BeginEdits(input, limits)),
         workspace_(lane.memory, lane.staging),
         planner_(lane, limits, workspace_, edits_ ? &*edits_ : nullptr) {}
@@ -140,14 +141,29 @@ class Execution {
 
   void Upload(Stream& stream) {
     workspace_.Upload(stream);
-    if (!operations_.empty()) CopyAll(operations_.front().staging.before, stream);
+    if (operations_.empty()) return;
+    std::vector<Staging::Copy>& copies = operations_.front().staging.before;
+    if (StreamedInput* input = planner_.streamed()) {
+      if (!may_wait_) input->ForbidWaiting();
+      late_ = input->Copy(copies, stream);
+    }
+    if (late_.ok()) CopyAll(copies, stream);
   }
 
-  void AddFirstCasts(std::vector<CastJob>& jobs) {
-    if (!operations_.empty() && operations_.front().casts) operations_.front().casts(jobs);
+  // After this, a streamed input is whole, or else the call launches nothing more.
+  void AddFirstCasts(std::vector<CastJob>& jobs, Stream& stream) {
+    if (operations_.empty() || !late_.ok()) return;
+    const size_t others = jobs.size();
+    if (operations_.front().casts) operations_.front().casts(jobs);
+    if (StreamedInput* input = planner_.streamed()) {
+      late_ = input->Cast(jobs, stream);
+      if (late_.ok()) late_ = input->AwaitWhole();
+    }
+    if (!late_.ok()) jobs.resize(others);
   }
 
   void LaunchRest(Stream& lane_stream) {
+    if (!late_.ok()) return;
     DroppingStream stream(lane_stream, call_, edits_ && !edits_->summed.empty());
     for (size_t i = 0; i < operations_.size() && !dropped_; ++i) {
       PlannedOperation& operation = operations_[i];
@@ -164,13 +180,14 @@ class Execution {
   }
 
   void Download(Stream& stream) {
-    if (dropped_) return;
+    if (dropped_ || !late_.ok()) return;
     if (!operations_.empty()) CopyAll(operations_.back().staging.after, stream);
     workspace_.Download(stream);
   }
 
   // Collects the results, and stores what the call will change.
   absl::StatusOr<Outcome> Collect() {
+    ABSL_RETURN_IF_ERROR(late_);
     if (dropped_) return absl::CancelledError("the call was cancelled, or its deadline passed");
     Outcome outcome{.bytes_in = workspace_.input_bytes(),
                     .bytes_out = workspace_.output_bytes(),
@@ -227,7 +244,7 @@ class Execution {
 
   // Takes Commit()'s place if the call fails once its work has begun.
   void SpoilSums(const absl::Status& failure) {
-    if (!edits_) return;
+    if (!edits_ || !late_.ok()) return;
     const absl::MutexLock lock(session_->mutex);
     for (const std::string& name : edits_->summed) {
       const auto found = session_->layers.find(name);
@@ -253,11 +270,14 @@ class Execution {
 
   const Call& call_;
   Session* const session_;
+  const bool may_wait_;
   std::optional<SessionEdits> edits_;
   Workspace workspace_;
   Planner planner_;
   std::vector<PlannedOperation> operations_;
   bool dropped_ = false;
+  // An error if the streamed input did not come in time.
+  absl::Status late_;
   ScalingChange change_;
   int64_t position_ = 0;
   // Of the session's charge, until the call commits.
@@ -290,7 +310,7 @@ std::vector<absl::StatusOr<Outcome>> Execute(std::span<const SessionCall> calls,
   for (const auto& [i, execution] : valid) execution->Upload(stream);
   stream.Mark();
   std::vector<CastJob> jobs;
-  for (const auto& [i, execution] : valid) execution->AddFirstCasts(jobs);
+  for (const auto& [i, execution] : valid) execution->AddFirstCasts(jobs, stream);
   if (!jobs.empty()) stream.Cast(jobs);
   for (const auto& [i, execution] : valid) execution->LaunchRest(stream);
   stream.Mark();

@@ -16,6 +16,8 @@ struct SessionCall {
   const Call& call;
   // May be null. No other call of it may be running, or be in the same batch.
   Session* session;
+  // For its streamed input. Only a lane of large calls holds no other client's meanwhile.
+  bool may_wait = false;
 };
 
 // Runs a batch of calls: validates each whole, takes its memory, launches everything, waits once,

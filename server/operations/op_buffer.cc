@@ -26,7 +26,8 @@ absl::StatusOr<PlannedOperation> Plan(const op::CreateBuffer& op, Planner& plann
   // need no malloc.
   const std::string id = RandomId().substr(0, 15);
   session->buffers.Set(id, buffer);
-  PlannedOperation planned{.collect = [id, size] { return op::CreateBuffer::Result{id, size}; }};
+  const op::CreateBuffer::Result result{id, size, op.kind == BufferKind::kSharedHost};
+  PlannedOperation planned{.collect = [result] { return op::CreateBuffer::Result(result); }};
   if (op.kind == BufferKind::kPrivate) {
     planner.workspace().Adopt(buffer);
     // Pooled memory still holds the data of whoever had it before.

@@ -77,6 +77,7 @@ struct PlannedItem {
   PlannedItem() {}  // NOLINT(modernize-use-equals-default)
 
   std::optional<CastPlan> cast;
+  bool over_bus = false;
   std::optional<OutputTensor> data, transposed, scale, scale_inv, amax, e8m0, residual_sum;
 
   void Collect(Planner& planner, QuantizedTensor& result) const {
@@ -140,6 +141,7 @@ absl::Status PlanItem(const QuantizeItem& item, Planner& planner, PlannedItem& p
   const Traffic traffic = TrafficOf(item, target);
   ABSL_ASSIGN_OR_RETURN(ProducedSource input,
                         ReadSource(item.input, item.producer, planner, traffic));
+  planned.over_bus = traffic == Traffic::kOnePass && planner.IsInSharedHostBuffer(item.input);
   if (const auto* norm = std::get_if<Norm>(&item.producer); norm != nullptr && norm->residual) {
     ABSL_ASSIGN_OR_RETURN(planned.residual_sum,
                           planner.Write(item.input.dtype, item.input.shape, norm->residual_sum_to),
@@ -236,7 +238,8 @@ absl::StatusOr<PlannedOperation> Plan(const op::Quantize& op, Planner& planner) 
   const auto casts = [items](std::vector<CastJob>& jobs) {
     if (jobs.empty()) jobs.reserve(items->size());
     for (const PlannedItem& item : *items) {
-      if (!item.cast->empty()) jobs.push_back(item.cast->Resolve(PoolAddresses()));
+      if (item.cast->empty()) continue;
+      jobs.emplace_back(item.cast->Resolve(PoolAddresses())).over_bus = item.over_bus;
     }
   };
   const auto collect = [items, &op, &planner] {

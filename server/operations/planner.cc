@@ -31,6 +31,21 @@ absl::StatusOr<const Region*> Planner::UseTemporary(const BufferRange& range, ui
   return Invalid("no earlier operation of this call makes the temporary ", Quote(range.temporary));
 }
 
+absl::Status Planner::UseStreamed(const Buffer& buffer, uint64_t offset, uint64_t bytes,
+                                  uint64_t progress_offset) {
+  if (streamed_) return Invalid("only one input of a call may have a progress_offset");
+  constexpr uint64_t kCountBytes = sizeof(uint64_t);
+  if (progress_offset % kCountBytes != 0 || progress_offset > buffer.size - kCountBytes ||
+      (progress_offset + kCountBytes > offset && progress_offset < offset + bytes)) {
+    return Invalid("the progress_offset ", progress_offset,
+                   " must be a multiple of 8, inside the buffer and outside the input");
+  }
+  uses_.push_back({&buffer, progress_offset, progress_offset + kCountBytes, Access::kRead});
+  streamed_.emplace(Place{&buffer, offset}, bytes,
+                    *reinterpret_cast<uint64_t*>(buffer.base + progress_offset));
+  return absl::OkStatus();
+}
+
 absl::StatusOr<Place> Planner::Locate(const BufferRange& range, uint64_t bytes, int alignment,
                                       Access access, Traffic traffic) {
   ABSL_RETURN_IF_ERROR(RequireSession("a buffer or a temporary").status());
@@ -51,6 +66,12 @@ absl::StatusOr<Place> Planner::Locate(const BufferRange& range, uint64_t bytes, 
   if (range.uploaded) {
     if (writes || buffer == nullptr) return Invalid("`uploaded` is only for an input in a buffer");
     ABSL_RETURN_IF_ERROR(buffer->uploaded.Check(range.offset, range.offset + bytes));
+  }
+  if (range.progress_offset) {
+    if (writes || buffer == nullptr || buffer->kind != BufferKind::kSharedHost) {
+      return Invalid("progress_offset is only for an input in a SHARED_HOST buffer");
+    }
+    ABSL_RETURN_IF_ERROR(UseStreamed(*buffer, range.offset, bytes, *range.progress_offset));
   }
   const Place place{region, range.offset};
   if (bytes == 0) return place;
@@ -85,6 +106,12 @@ absl::StatusOr<Input> Planner::Read(const Tensor& tensor, Traffic traffic) {
                    " needs ", folded.bytes);
   }
   return Input{folded, tensor.dtype, workspace_.Input(bytes)};
+}
+
+bool Planner::IsInSharedHostBuffer(const Tensor& tensor) const {
+  const auto* range = std::get_if<BufferRange>(&tensor.storage);
+  return range != nullptr && range->temporary.empty() &&
+         session_->buffers.Find(range->id)->kind == BufferKind::kSharedHost;
 }
 
 absl::StatusOr<Input> Planner::ReadWide(const Tensor& tensor, Traffic traffic) {

@@ -13,21 +13,11 @@
 #include "server/memory/lane.h"
 #include "server/memory/workspace.h"
 #include "server/messages/operations.h"
+#include "server/operations/streamed_input.h"
 #include "server/sessions/scaling_transaction.h"
 #include "server/sessions/session.h"
 
 namespace fp8d {
-
-// The copies that stand in for an operation's use of host buffers on a GPU.
-struct Staging {
-  struct Copy {
-    Place to;
-    Place from;
-    size_t bytes;
-  };
-  std::vector<Copy> before;
-  std::vector<Copy> after;
-};
 
 // How kernels go over a tensor. A GPU streams a host buffer in place if they go once along its
 // rows, so that reading, computing and writing overlap. Otherwise they work on a copy in its own
@@ -107,7 +97,9 @@ class Planner final : public Memory {
   SessionEdits& session() const { return *session_; }
 
   absl::StatusOr<Input> Read(const Tensor& tensor, Traffic traffic = Traffic::kAny);
-  // The same for a tensor that must be fp32, bf16 or fp16.
+  // For a tensor that has been read.
+  bool IsInSharedHostBuffer(const Tensor& tensor) const;
+  // As Read(), for a tensor that must be fp32, bf16 or fp16.
   absl::StatusOr<Input> ReadWide(const Tensor& tensor, Traffic traffic = Traffic::kAny);
   // The same for one that must also have this shape.
   absl::StatusOr<Input> ReadWide(const Tensor& tensor, const Shape& shape);
@@ -144,6 +136,8 @@ class Planner final : public Memory {
   void Count(const Counts& counts) { counts_ += counts; }
   const Counts& counts() const { return counts_; }
   const SharedBytes& shared_bytes() const { return shared_bytes_; }
+  // Null if the call has none.
+  StreamedInput* streamed() { return streamed_ ? &*streamed_ : nullptr; }
 
  private:
   enum class Access { kRead, kWrite };
@@ -152,6 +146,8 @@ class Planner final : public Memory {
                                Access access, Traffic traffic);
   // Makes it, if it is written.
   absl::StatusOr<const Region*> UseTemporary(const BufferRange& range, uint64_t bytes, bool writes);
+  absl::Status UseStreamed(const Buffer& buffer, uint64_t offset, uint64_t bytes,
+                           uint64_t progress_offset);
 
   struct Use {
     const Region* buffer;
@@ -168,6 +164,7 @@ class Planner final : public Memory {
   std::vector<Use> uses_;  // Of buffers, by the operation being planned.
   bool writes_buffer_ = false;
   Staging staging_;
+  std::optional<StreamedInput> streamed_;
   std::vector<Observation> recorded_;
   Counts counts_;
   SharedBytes shared_bytes_;

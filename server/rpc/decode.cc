@@ -14,7 +14,8 @@ namespace fp8d::rpc {
 namespace {
 
 BufferRange DecodeRange(const v1::BufferRange& range) {
-  return {range.buffer_id(), range.offset(), range.temporary(), range.uploaded()};
+  return {range.buffer_id(), range.offset(), range.temporary(), range.uploaded(),
+          range.has_progress_offset() ? std::optional(range.progress_offset()) : std::nullopt};
 }
 
 Destination DecodeDestination(bool present, const v1::BufferRange& range) {

@@ -238,9 +238,10 @@ void Encode(const Result& result, v1::DropHandlesResponse& response) {
 }
 
 void Encode(const Result& result, v1::CreateBufferResponse& response) {
-  const auto& [id, size] = std::get<op::CreateBuffer::Result>(result);
+  const auto& [id, size, streams] = std::get<op::CreateBuffer::Result>(result);
   response.set_buffer_id(id);
   response.set_size(size);
+  response.set_streams(streams);
 }
 
 void Encode(const Result& result, v1::ReadBufferResponse& response) {

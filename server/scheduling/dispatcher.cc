@@ -102,7 +102,7 @@ void Dispatcher::Run(std::span<Task> tasks, size_t device, size_t lane) {
       }
     }
     wanted.push_back(&task);
-    calls.push_back({task.call, task.session.get()});
+    calls.push_back({task.call, task.session.get(), task.call_class == CallClass::kLarge});
   }
   if (wanted.empty()) return;
   const Device& own = *devices_[device];

@@ -107,6 +107,22 @@ TEST_P(ClientTest, CastsAlikeOnEveryTransport) {
   }
 }
 
+// The inputs take turns in the same memory, so a read that came too early would show.
+TEST_P(ClientTest, StreamsLargeInputsThroughSharedMemory) {
+  Session plain = Must(client().CreateSession());
+  Session shared =
+      Must(ConnectTo(server(), {.transport = Transport::kSharedMemory}).CreateSession());
+  for (unsigned step = 0; step < 3; ++step) {
+    const std::vector<float> values = Normal(size_t{2051} * 2053, step + 1);
+    const TensorView matrix = TensorView::Of(values, {2051, 2053});
+    const QuantizeOptions options =
+        step < 2 ? QuantizeOptions{.scaling = Delayed{"x"}} : QuantizeOptions{.producer = Norm{}};
+    ExpectSame(Must(shared.Quantize(matrix, options)), Must(plain.Quantize(matrix, options)));
+    Must(shared.Step());
+    Must(plain.Step());
+  }
+}
+
 TEST_P(ClientTest, TrainsAlikeOnEveryTransport) {
   const auto train = [](const Client& client, const std::optional<Gpu>& gpu) {
     const TestModel model(client, "rlslR", Recipe::kRowwise, /*rows=*/200, /*width=*/96);

@@ -7,6 +7,7 @@
 #endif
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
 #include <list>
 #include <new>
@@ -63,22 +64,19 @@ class BlockCache {
   size_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
-// With stores that bypass the caches, since this process will not read the copy. Reading four pages
-// at a time keeps more of the source in flight. Together they take a third off memcpy's time.
+// With stores that bypass the caches, since this process will not read the copy. The hardware does
+// not prefetch into the next page, so this does. Together they take a third off memcpy's time.
 void Stream(std::byte* to, std::span<const std::byte> from) {
   size_t done = 0;
 #ifdef __SSE2__
   constexpr size_t kPage = 4096;
   constexpr size_t kLine = 64;
   const bool aligned = reinterpret_cast<uintptr_t>(to) % kLine == 0;
-  for (; aligned && done + 4 * kPage <= from.size(); done += 4 * kPage) {
-    for (size_t line = done; line < done + kPage; line += kLine) {
-#pragma GCC unroll 16
-      for (size_t i = 0; i < 16; ++i) {
-        const size_t at = line + i / 4 * kPage + i % 4 * sizeof(__m128i);
-        _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
-                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(&from[at])));
-      }
+  for (; aligned && done + kPage < from.size(); done += kLine) {
+    _mm_prefetch(&from[done + kPage], _MM_HINT_T1);
+    for (size_t at = done; at < done + kLine; at += sizeof(__m128i)) {
+      _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                       _mm_loadu_si128(reinterpret_cast<const __m128i*>(&from[at])));
     }
   }
   _mm_sfence();
@@ -99,7 +97,7 @@ std::shared_ptr<std::byte> AllocateHost(size_t size) {
   return {block, [size](std::byte* freed) { cache->Give({freed, size}); }};
 }
 
-void CopyAll(std::span<const HostCopy> copies) {
+void CopyAll(std::span<const HostCopy> copies, uint64_t* progress) {
   if (copies.empty()) return;
   // More threads than this only share the same memory bandwidth.
   static const size_t max_lanes = std::clamp(std::thread::hardware_concurrency(), 1U, 16U);
@@ -112,10 +110,26 @@ void CopyAll(std::span<const HostCopy> copies) {
       pieces.push_back({to + done, from.subspan(done, std::min(kPieceBytes, from.size() - done))});
     }
   }
+  absl::Mutex mutex;
+  std::vector<bool> copied(pieces.size());
+  size_t leading = 0;
   ParallelFor(pieces.size(), std::min(max_lanes, total / kHugePageBytes), [&](size_t i, size_t) {
     Stream(pieces[i].to, pieces[i].from);
+    if (progress == nullptr) return absl::OkStatus();
+    absl::MutexLock lock(mutex);
+    for (copied[i] = true; leading < pieces.size() && copied[leading]; ++leading) {
+      std::atomic_ref(*progress) += pieces[leading].from.size();
+    }
     return absl::OkStatus();
   }).IgnoreError();
+}
+
+BackgroundCopy::BackgroundCopy(HostCopy copy, uint64_t& progress) {
+  progress = 0;
+  Spawn([this, copy, &progress] {
+    CopyAll({&copy, 1}, &progress);
+    ended_.Notify();
+  });
 }
 
 }  // namespace fp8d::client::internal

@@ -2,8 +2,11 @@
 #define FP8D_CLIENT_CPP_TENSORS_HOST_MEMORY_H_
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
+
+#include "absl/synchronization/notification.h"
 
 namespace fp8d::client::internal {
 
@@ -21,7 +24,18 @@ struct HostCopy {
 };
 
 // On several threads, if there is enough to copy.
-void CopyAll(std::span<const HostCopy> copies);
+// Raises `progress`, if it is given, to the number of leading bytes that have been copied.
+void CopyAll(std::span<const HostCopy> copies, uint64_t* progress = nullptr);
+
+// A copy that runs while its owner goes on, and ends before this object does.
+class BackgroundCopy {
+ public:
+  BackgroundCopy(HostCopy copy, uint64_t& progress);
+  ~BackgroundCopy() { ended_.WaitForNotification(); }
+
+ private:
+  absl::Notification ended_;
+};
 
 }  // namespace fp8d::client::internal
 

@@ -88,8 +88,8 @@ absl::StatusOr<std::shared_ptr<Segment>> Arena::Open(const v1::CreateBufferRespo
   ABSL_ASSIGN_OR_RETURN(
       std::shared_ptr<std::byte> mapping,
       MapSharedBuffer(channel_.handover_path(), request, buffer.size(), ordinal, timeout));
-  auto segment =
-      std::make_shared<Segment>(buffer.buffer_id(), buffer.size(), std::move(mapping), ordinal);
+  auto segment = std::make_shared<Segment>(buffer.buffer_id(), buffer.size(), std::move(mapping),
+                                           ordinal, buffer.streams());
   if (!tested_) {
     ABSL_RETURN_IF_ERROR(SelfTest(*segment));
     tested_ = true;

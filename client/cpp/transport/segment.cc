@@ -18,11 +18,12 @@ std::byte* Range::data() const {
 }
 
 Segment::Segment(std::string buffer_id, size_t size, std::shared_ptr<std::byte> mapping,
-                 std::optional<int> ordinal)
+                 std::optional<int> ordinal, bool streams)
     : buffer_id_(std::move(buffer_id)),
       size_(size),
       mapping_(std::move(mapping)),
       ordinal_(ordinal),
+      streams_from_nanos_(streams ? 0 : INT64_MAX),
       free_{{0, size}} {}
 
 std::shared_ptr<Range> Segment::Take(size_t size) {

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstddef>
+#include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
@@ -10,6 +11,7 @@
 
 #include "absl/base/thread_annotations.h"
 #include "absl/synchronization/mutex.h"
+#include "absl/time/clock.h"
 #include "absl/time/time.h"
 
 namespace fp8d::client::internal {
@@ -45,12 +47,16 @@ class Segment : public std::enable_shared_from_this<Segment> {
  public:
   // `ordinal` is that of the GPU where `mapping` lies.
   Segment(std::string buffer_id, size_t size, std::shared_ptr<std::byte> mapping,
-          std::optional<int> ordinal);
+          std::optional<int> ordinal, bool streams = false);
 
   const std::string& buffer_id() const { return buffer_id_; }
   size_t size() const { return size_; }
   std::byte* data() const { return mapping_.get(); }
   std::optional<int> ordinal() const { return ordinal_; }
+  // Whether to have the server read an input here while it is being written.
+  bool streams() const { return absl::GetCurrentTimeNanos() >= streams_from_nanos_; }
+  // After a copy that was too slow, since the next would waste the server's time too.
+  void PauseStreaming() { streams_from_nanos_ = absl::ToUnixNanos(absl::Now() + absl::Seconds(1)); }
 
   // The first range that fits, or null. `size` is not 0.
   std::shared_ptr<Range> Take(size_t size);
@@ -70,6 +76,7 @@ class Segment : public std::enable_shared_from_this<Segment> {
   const size_t size_;
   const std::shared_ptr<std::byte> mapping_;
   const std::optional<int> ordinal_;
+  std::atomic<int64_t> streams_from_nanos_;
   std::atomic<bool> retired_ = false;
   // Lets Take() pass over a full segment without the lock.
   std::atomic<size_t> used_ = 0;

@@ -7,6 +7,7 @@
 #include "client/cpp/tensors/cuda_driver.h"
 #include "client/cpp/tensors/strided.h"
 #include "client/cpp/tensors/wire.h"
+#include "client/cpp/transport/round_trip.h"
 
 namespace fp8d::client::internal {
 namespace {
@@ -16,6 +17,8 @@ constexpr size_t kTinyTensorBytes = 16 << 10;
 constexpr size_t kTinyTotalBytes = 256 << 10;
 // Up to here, one message beats the two extra round trips that chunks take.
 constexpr uint64_t kLargestInlineCall = uint64_t{4} << 20;
+// A smaller input is copied by the time that its call has reached the server.
+constexpr size_t kMinStreamedBytes = 16 << 20;
 
 // Whether the server reads a view that is not contiguous with the strides that it has. On the host,
 // rows with gaps are packed instead, since the gaps would travel too.
@@ -78,7 +81,12 @@ absl::Status TensorCodec::Send(const TensorView& view, Strides strides, v1::Tens
     return absl::OkStatus();
   }
 
-  ABSL_ASSIGN_OR_RETURN(const auto range, Reserve(bytes.size(), view.gpu, request_room_));
+  // A streamed input is followed by its count of written bytes.
+  const bool may_stream =
+      channel_.may_share() && !view.gpu && !streamed_ && bytes.size() >= kMinStreamedBytes;
+  const size_t end = RoundUp(bytes.size(), sizeof(uint64_t));
+  const size_t size = may_stream ? end + sizeof(uint64_t) : bytes.size();
+  ABSL_ASSIGN_OR_RETURN(const auto range, Reserve(size, view.gpu, request_room_));
   if (range == nullptr) {
     ABSL_ASSIGN_OR_RETURN(bytes, OnHost(bytes, source));
     to.set_data(lender_.Lend(bytes));
@@ -95,6 +103,10 @@ absl::Status TensorCodec::Send(const TensorView& view, Strides strides, v1::Tens
     AwaitBeforeCall(gpu);
     // A host range must not be written after a failure has given it back.
     return (ordinal ? cuda::StartCopy : cuda::Copy)(gpu, range->data(), bytes.data(), bytes.size());
+  } else if (may_stream && range->segment().streams()) {
+    streamed_.emplace(HostCopy{range->data(), bytes},
+                      *reinterpret_cast<uint64_t*>(range->data() + end), range->segment());
+    to.mutable_buffer()->set_progress_offset(range->offset() + end);
   } else {
     copies_in_.push_back({range->data(), bytes});
   }
@@ -251,6 +263,15 @@ absl::Status TensorCodec::Deliver() {
   absl::Status status = Upload(channel_, session_id(), uploads_, lender_);
   if (!status.ok()) Retire();
   return status;
+}
+
+absl::Status TensorCodec::CallStreaming(absl::FunctionRef<absl::Status()> call) {
+  if (streamed_) {
+    const BackgroundCopy copy(streamed_->copy, streamed_->progress);
+    if (absl::Status status = call(); !HasReason(status, "INPUT_LATE")) return status;
+    streamed_->segment.PauseStreaming();
+  }
+  return call();
 }
 
 bool TensorCodec::MadeRoomAfter(const absl::Status& status) {

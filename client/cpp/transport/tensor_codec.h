@@ -59,7 +59,8 @@ class TensorCodec {
     request.set_session_id(session_id());
     ABSL_RETURN_IF_ERROR(Deliver());
     auto& response = NewMessage<Response>();
-    absl::Status status = channel_.CallInto(method, request, response);
+    absl::Status status =
+        CallStreaming([&] { return channel_.CallInto(method, request, response); });
     if (MadeRoomAfter(status)) status = channel_.CallInto(method, request, response);
     if (IsUnsettled(status)) Retire();
     ABSL_RETURN_IF_ERROR(status);
@@ -77,6 +78,13 @@ class TensorCodec {
     std::span<const std::byte> from;
   };
 
+  // One that the server reads while it is being made.
+  struct StreamedCopy {
+    HostCopy copy;
+    uint64_t& progress;
+    Segment& segment;
+  };
+
   const std::string& session_id() const;
   // Null for inline, which then takes from `room`.
   absl::StatusOr<std::shared_ptr<Range>> Reserve(size_t size, const std::optional<Gpu>& gpu,
@@ -90,6 +98,8 @@ class TensorCodec {
                                                     const std::optional<Gpu>& gpu);
   void AwaitBeforeCall(const Gpu& gpu);
   absl::Status Deliver();
+  // Makes the call while the streamed input is copied, and again if the copy was too slow.
+  absl::Status CallStreaming(absl::FunctionRef<absl::Status()> call);
   bool MadeRoomAfter(const absl::Status& status);
   void Retire();
   // The range that holds this place; null for a buffer of the user's.
@@ -112,6 +122,7 @@ class TensorCodec {
   std::vector<Tensor> scratch_;
   std::vector<Gpu> streams_;
   std::vector<HostCopy> copies_in_;
+  std::optional<StreamedCopy> streamed_;
   std::vector<Piece<const std::byte>> uploads_;
   std::vector<Piece<std::byte>> downloads_;
   std::vector<GpuCopy> copies_out_;

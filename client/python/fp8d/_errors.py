@@ -46,6 +46,10 @@ class StaleWeightsError(FailedPreconditionError):
     """A layer's weights have been set since this holder set or copied them."""
 
 
+class InputLateError(FailedPreconditionError):
+    """A streamed input was written too slowly. No caller sees this, since it is sent again."""
+
+
 class ResourceExhaustedError(Error):
     """One of the server's limits was reached; the message names its flag."""
 
@@ -142,6 +146,7 @@ _BY_REASON: dict[str, type[Error]] = {
     "NO_LAYER": NoLayerError,
     "LAYER_LOST": LostError,
     "STALE_WEIGHTS": StaleWeightsError,
+    "INPUT_LATE": InputLateError,
     "OTHER_EPOCH": DisplacedError,
     "OTHER_INSTANCE": DisplacedError,
     "DRAINING": DrainingError,

@@ -16,6 +16,7 @@ from fp8d._errors import ResourceExhaustedError, TransportError
 from fp8d._tensors.frameworks import NUMPY, Framework
 from fp8d._tensors.types import DType, HostTensor, Shape, Tensor, TorchTensor, torch_type
 from fp8d._transport.mapping import Mapper, Mapping
+from fp8d.v1.buffer_pb2 import CreateBufferResponse
 
 # A new buffer doubles the arena, within these bounds, unless one tensor needs more.
 _SMALLEST_BYTES = 4 << 20
@@ -28,8 +29,10 @@ _RETRY_SECONDS = 30.0
 class Buffer:
     """A shared buffer and its free ranges, which the arena's lock guards."""
 
-    def __init__(self, buffer_id: str, mapping: Mapping, gpu: int | None) -> None:
-        self.id, self.gpu = buffer_id, gpu
+    def __init__(self, created: CreateBufferResponse, mapping: Mapping, gpu: int | None) -> None:
+        self.id, self.gpu = created.buffer_id, gpu
+        # The time from which the server is to read inputs here while they are being written.
+        self.streams_from = -math.inf if created.streams else math.inf
         self.mapping = mapping
         self.address, self.size = mapping.address, mapping.size
         self.free_bytes = self.size

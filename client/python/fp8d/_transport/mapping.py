@@ -98,8 +98,8 @@ class Mapper:
         self.session_id = session.id
         self.gpu = gpu
 
-    def create(self, size: int) -> tuple[str, Mapping]:
-        """Returns the buffer's id and its mapping.
+    def create(self, size: int) -> tuple[buffer_pb2.CreateBufferResponse, Mapping]:
+        """Returns the server's description of the buffer, and its mapping.
 
         Raises ResourceExhaustedError at a limit, and TransportError if memory cannot be shared.
         """
@@ -122,7 +122,7 @@ class Mapper:
                 # If the server or the session has just gone, that is the fault to report.
                 self._channel.call(session_pb2.RenewSessionRequest(session_id=self.session_id))
             raise
-        return created.buffer_id, mapping
+        return created, mapping
 
     def delete(self, buffer_ids: list[str]) -> None:
         """Their mappings stay valid."""

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import os
-import threading
+import time
 from collections import deque
-from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from fp8d._errors import REFUSALS, BusyError, ResourceExhaustedError
+from fp8d._errors import REFUSALS, BusyError, InputLateError, ResourceExhaustedError
 from fp8d._tensors.frameworks import Framework
 from fp8d._tensors.types import BY_NUMBER, HostTensor, Shape, Tensor
+from fp8d._transport import host_copy
 from fp8d._transport.arena import Buffer, Extent
 from fp8d._transport.mapping import synchronize
 from fp8d._transport.retrying_channel import RetryingChannel
@@ -25,8 +23,10 @@ from fp8d.v1 import tensor_pb2
 
 # A batch takes another call once this much of it has been copied in.
 _HOST_COPY_BYTES, _CUDA_COPY_BYTES = 256 << 20, 1 << 30
-# The least that is worth a thread's start.
-_THREAD_COPY_BYTES = 8 << 20
+# A smaller input is copied by the time that its call has reached the server.
+_MIN_STREAMED_BYTES = 16 << 20
+# After a copy that was too slow, since the next would waste the server's time too.
+_STREAMING_PAUSE_SECONDS = 1.0
 # Protobuf frees the strings that were replaced in a message only with the message.
 _MAX_REPEATS = 256
 
@@ -55,6 +55,8 @@ class SharedCall(BufferCodec):
         self._extents: list[Extent] = []
         # By buffer and offset: a result's extent, the bytes before it there, and its framework.
         self._places: dict[tuple[str, int], tuple[Extent, int, Framework]] = {}
+        # The copy that is made while the server reads it, and its buffer.
+        self._streamed: tuple[host_copy.HostCopy, Buffer] | None = None
         self.repeats = _MAX_REPEATS
 
     def send(self, new_request: NewRequest, items: Items, start: int) -> list[Any]:
@@ -89,14 +91,30 @@ class SharedCall(BufferCodec):
         size, self.repeats = tensor.nbytes, 0
         if size == 0 or (tensor.gpu is None and self._is_tiny(size)):
             self.put_inline(tensor, message)
+            return
+        source = describe(tensor, message)
+        may_stream = source.gpu is None and not self._streamed and size >= _MIN_STREAMED_BYTES
+        # A streamed input is followed by its count of written bytes.
+        end = aligned(size)
+        sizes = deque([end + aligned(8) if may_stream else end])
+        [extent] = self._buffers.allocate(sizes, tensor.gpu)
+        place = message.buffer
+        place.buffer_id, place.offset = extent.buffer.id, extent.offset
+        self._used.add(extent.buffer)
+        self._held.append(extent)
+        self._fullness += size / (
+            _HOST_COPY_BYTES if extent.buffer.gpu is None else _CUDA_COPY_BYTES
+        )
+        if may_stream and time.monotonic() >= extent.buffer.streams_from:
+            place.progress_offset = extent.offset + end
+            progress = np.ndarray(1, np.uint64, np.asarray(extent), end)
+            target = extent.array(source.dtype, source.shape).array
+            self._streamed = (
+                host_copy.HostCopy(target, source.host().array, progress),
+                extent.buffer,
+            )
         else:
-            [extent] = self._buffers.allocate(deque([aligned(size)]), tensor.gpu)
-            message.buffer.buffer_id, message.buffer.offset = extent.buffer.id, extent.offset
-            self._used.add(extent.buffer)
-            self._held.append(extent)
-            _copy(describe(tensor, message), extent)
-            on_host = extent.buffer.gpu is None
-            self._fullness += size / (_HOST_COPY_BYTES if on_host else _CUDA_COPY_BYTES)
+            _copy(source, extent)
 
     def reserve(self, to: tensor_pb2.BufferRange, framework: Framework, *sizes: int) -> int | None:
         total = sum(sizes)
@@ -164,14 +182,14 @@ class SharedCall(BufferCodec):
 
     def _let_go(self) -> None:
         """Also after an exception, whose traceback would keep the memory alive."""
-        self.ranges = ()
+        self.ranges, self._streamed = (), None
         for held in self._used, self._held, self._extents, self._places:
             held.clear()
 
     def _call(self, request: Any, size: int) -> Any:
         try:
             try:
-                return self._channel.call(request, size=size)
+                return self._call_streaming(request, size)
             except ResourceExhaustedError as error:
                 # Spare buffers count against the memory that the call itself needs.
                 if isinstance(error, BusyError) or not self._buffers.trim():
@@ -185,28 +203,26 @@ class SharedCall(BufferCodec):
                 buffer.retired = True
             raise
 
+    def _call_streaming(self, request: Any, size: int) -> Any:
+        """Makes the call while the streamed input is copied, and again if the copy was too slow."""
+        if self._streamed:
+            copy, buffer = self._streamed
+            with copy:
+                try:
+                    return self._channel.call(request, size=size)
+                except InputLateError:
+                    buffer.streams_from = time.monotonic() + _STREAMING_PAUSE_SECONDS
+        return self._channel.call(request, size=size)
+
 
 def _copy(source: Tensor, extent: Extent) -> None:
     if isinstance(source, HostTensor):
-        _copy_on_threads(extent.array(source.dtype, source.shape).array, source.array)
+        host_copy.copy(extent.array(source.dtype, source.shape).array, source.array)
     else:
         target = extent.tensor(source.dtype, source.shape).tensor
         if source.dtype.size == 1:
             target = target.view(source.tensor.dtype)
         target.copy_(source.tensor.detach())
-
-
-def _copy_on_threads(target: NDArray[Any], source: NDArray[Any]) -> None:
-    """One thread takes several times as long as the GPU does to read the copy."""
-    threads = min(source.nbytes // _THREAD_COPY_BYTES, len(os.sched_getaffinity(0)), 16)
-    # Once the main thread has ended, a pool takes no work.
-    if threads < 2 or not threading.main_thread().is_alive():
-        target[...] = source
-        return
-    axis = int(np.argmax(np.minimum(source.shape, threads)))
-    parts = [np.array_split(array, threads, axis) for array in (target, source)]
-    with ThreadPoolExecutor(threads) as pool:
-        list(pool.map(np.copyto, *parts))
 
 
 def _folds(shape: Shape, strides: Shape) -> bool:

@@ -155,7 +155,7 @@ def _varint(value: int) -> bytes:
     return bytes([*encoded, value])
 
 
-def _split(piece: Piece, limit: int) -> Iterator[Piece]:
+def split(piece: Piece, limit: int) -> Iterator[Piece]:
     """Cuts a piece into views of at most `limit` bytes."""
     offset, array = piece
     if array.nbytes <= limit or array.size == 1:
@@ -167,14 +167,14 @@ def _split(piece: Piece, limit: int) -> Iterator[Piece]:
     rows = limit // row_bytes
     for row in range(0, len(array), rows or 1):
         part = array[row : row + rows] if rows else array[row, ...]
-        yield from _split(Piece(offset + row * row_bytes, part), limit)
+        yield from split(Piece(offset + row * row_bytes, part), limit)
 
 
 def _chunks(pieces: Iterable[Piece], limit: int) -> Iterator[list[Piece]]:
     """Cuts large pieces up and joins small ones, so that each chunk spans up to `limit` bytes."""
     chunk: list[Piece] = []
     for whole in pieces:
-        for piece in _split(whole, limit):
+        for piece in split(whole, limit):
             if chunk and piece.end - chunk[0].offset > limit:
                 yield chunk
                 chunk = []

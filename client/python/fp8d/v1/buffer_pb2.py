@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from fp8d.v1 import tensor_pb2 as fp8d_dot_v1_dot_tensor__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x66p8d/v1/buffer.proto\x12\x07\x66p8d.v1\x1a\x14\x66p8d/v1/tensor.proto\"Z\n\x13\x43reateBufferRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12!\n\x04kind\x18\x03 \x01(\x0e\x32\x13.fp8d.v1.BufferKind\"7\n\x14\x43reateBufferResponse\x12\x11\n\tbuffer_id\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\"O\n\x0fHandoverRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\x12\x15\n\rauthorization\x18\x03 \x01(\t\"?\n\x10HandoverResponse\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\"\\\n\x12WriteBufferRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12 \n\x02to\x18\x02 \x01(\x0b\x32\x14.fp8d.v1.BufferRange\x12\x10\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x02\x08\x01\"\x15\n\x13WriteBufferResponse\"[\n\x11ReadBufferRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12$\n\x06source\x18\x02 \x01(\x0b\x32\x14.fp8d.v1.BufferRange\x12\x0c\n\x04size\x18\x03 \x01(\x04\"&\n\x12ReadBufferResponse\x12\x10\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x02\x08\x01\"<\n\x13\x44\x65leteBufferRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\"\x16\n\x14\x44\x65leteBufferResponse*|\n\nBufferKind\x12\x1b\n\x17\x42UFFER_KIND_UNSPECIFIED\x10\x00\x12\x17\n\x13\x42UFFER_KIND_PRIVATE\x10\x01\x12\x1b\n\x17\x42UFFER_KIND_SHARED_HOST\x10\x02\x12\x1b\n\x17\x42UFFER_KIND_SHARED_CUDA\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x66p8d/v1/buffer.proto\x12\x07\x66p8d.v1\x1a\x14\x66p8d/v1/tensor.proto\"Z\n\x13\x43reateBufferRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12!\n\x04kind\x18\x03 \x01(\x0e\x32\x13.fp8d.v1.BufferKind\"H\n\x14\x43reateBufferResponse\x12\x11\n\tbuffer_id\x18\x01 \x01(\t\x12\x0c\n\x04size\x18\x02 \x01(\x04\x12\x0f\n\x07streams\x18\x03 \x01(\x08\"O\n\x0fHandoverRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\x12\x15\n\rauthorization\x18\x03 \x01(\t\"?\n\x10HandoverResponse\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x05\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x0c\n\x04size\x18\x03 \x01(\x04\"\\\n\x12WriteBufferRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12 \n\x02to\x18\x02 \x01(\x0b\x32\x14.fp8d.v1.BufferRange\x12\x10\n\x04\x64\x61ta\x18\x03 \x01(\x0c\x42\x02\x08\x01\"\x15\n\x13WriteBufferResponse\"[\n\x11ReadBufferRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12$\n\x06source\x18\x02 \x01(\x0b\x32\x14.fp8d.v1.BufferRange\x12\x0c\n\x04size\x18\x03 \x01(\x04\"&\n\x12ReadBufferResponse\x12\x10\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x42\x02\x08\x01\"<\n\x13\x44\x65leteBufferRequest\x12\x12\n\nsession_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\"\x16\n\x14\x44\x65leteBufferResponse*|\n\nBufferKind\x12\x1b\n\x17\x42UFFER_KIND_UNSPECIFIED\x10\x00\x12\x17\n\x13\x42UFFER_KIND_PRIVATE\x10\x01\x12\x1b\n\x17\x42UFFER_KIND_SHARED_HOST\x10\x02\x12\x1b\n\x17\x42UFFER_KIND_SHARED_CUDA\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,26 +26,26 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_WRITEBUFFERREQUEST'].fields_by_name['data']._serialized_options = b'\010\001'
   _globals['_READBUFFERRESPONSE'].fields_by_name['data']._options = None
   _globals['_READBUFFERRESPONSE'].fields_by_name['data']._serialized_options = b'\010\001'
-  _globals['_BUFFERKIND']._serialized_start=686
-  _globals['_BUFFERKIND']._serialized_end=810
+  _globals['_BUFFERKIND']._serialized_start=703
+  _globals['_BUFFERKIND']._serialized_end=827
   _globals['_CREATEBUFFERREQUEST']._serialized_start=55
   _globals['_CREATEBUFFERREQUEST']._serialized_end=145
   _globals['_CREATEBUFFERRESPONSE']._serialized_start=147
-  _globals['_CREATEBUFFERRESPONSE']._serialized_end=202
-  _globals['_HANDOVERREQUEST']._serialized_start=204
-  _globals['_HANDOVERREQUEST']._serialized_end=283
-  _globals['_HANDOVERRESPONSE']._serialized_start=285
-  _globals['_HANDOVERRESPONSE']._serialized_end=348
-  _globals['_WRITEBUFFERREQUEST']._serialized_start=350
-  _globals['_WRITEBUFFERREQUEST']._serialized_end=442
-  _globals['_WRITEBUFFERRESPONSE']._serialized_start=444
-  _globals['_WRITEBUFFERRESPONSE']._serialized_end=465
-  _globals['_READBUFFERREQUEST']._serialized_start=467
-  _globals['_READBUFFERREQUEST']._serialized_end=558
-  _globals['_READBUFFERRESPONSE']._serialized_start=560
-  _globals['_READBUFFERRESPONSE']._serialized_end=598
-  _globals['_DELETEBUFFERREQUEST']._serialized_start=600
-  _globals['_DELETEBUFFERREQUEST']._serialized_end=660
-  _globals['_DELETEBUFFERRESPONSE']._serialized_start=662
-  _globals['_DELETEBUFFERRESPONSE']._serialized_end=684
+  _globals['_CREATEBUFFERRESPONSE']._serialized_end=219
+  _globals['_HANDOVERREQUEST']._serialized_start=221
+  _globals['_HANDOVERREQUEST']._serialized_end=300
+  _globals['_HANDOVERRESPONSE']._serialized_start=302
+  _globals['_HANDOVERRESPONSE']._serialized_end=365
+  _globals['_WRITEBUFFERREQUEST']._serialized_start=367
+  _globals['_WRITEBUFFERREQUEST']._serialized_end=459
+  _globals['_WRITEBUFFERRESPONSE']._serialized_start=461
+  _globals['_WRITEBUFFERRESPONSE']._serialized_end=482
+  _globals['_READBUFFERREQUEST']._serialized_start=484
+  _globals['_READBUFFERREQUEST']._serialized_end=575
+  _globals['_READBUFFERRESPONSE']._serialized_start=577
+  _globals['_READBUFFERRESPONSE']._serialized_end=615
+  _globals['_DELETEBUFFERREQUEST']._serialized_start=617
+  _globals['_DELETEBUFFERREQUEST']._serialized_end=677
+  _globals['_DELETEBUFFERRESPONSE']._serialized_start=679
+  _globals['_DELETEBUFFERRESPONSE']._serialized_end=701
 # @@protoc_insertion_point(module_scope)

@@ -28,12 +28,14 @@ class CreateBufferRequest(_message.Message):
     def __init__(self, session_id: _Optional[str] = ..., size: _Optional[int] = ..., kind: _Optional[_Union[BufferKind, str]] = ...) -> None: ...
 
 class CreateBufferResponse(_message.Message):
-    __slots__ = ("buffer_id", "size")
+    __slots__ = ("buffer_id", "size", "streams")
     BUFFER_ID_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
+    STREAMS_FIELD_NUMBER: _ClassVar[int]
     buffer_id: str
     size: int
-    def __init__(self, buffer_id: _Optional[str] = ..., size: _Optional[int] = ...) -> None: ...
+    streams: bool
+    def __init__(self, buffer_id: _Optional[str] = ..., size: _Optional[int] = ..., streams: bool = ...) -> None: ...
 
 class HandoverRequest(_message.Message):
     __slots__ = ("session_id", "buffer_id", "authorization")

@@ -35,7 +35,8 @@ class Fp8ServiceStub:
       ABORTED             the call's step is not the session's open step; or, with the reason
                           "ALREADY_COMMITTED" or "ALREADY_APPLIED", a retry's results are gone
       FAILED_PRECONDITION a chunk is missing, or memory cannot be shared; or the reason is
-                          "STALE_HANDLE", "STALE_WEIGHTS", "OTHER_INSTANCE" or "OTHER_EPOCH"
+                          "STALE_HANDLE", "STALE_WEIGHTS", "INPUT_LATE", "OTHER_INSTANCE" or
+                          "OTHER_EPOCH"
       RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If
                           the call may succeed once others have ended, the reason is "BUSY"
       DATA_LOSS           with the reason "STEP_LOST": the layer's gradient sums were lost, or a call
@@ -228,7 +229,8 @@ class Fp8ServiceAsyncStub:
       ABORTED             the call's step is not the session's open step; or, with the reason
                           "ALREADY_COMMITTED" or "ALREADY_APPLIED", a retry's results are gone
       FAILED_PRECONDITION a chunk is missing, or memory cannot be shared; or the reason is
-                          "STALE_HANDLE", "STALE_WEIGHTS", "OTHER_INSTANCE" or "OTHER_EPOCH"
+                          "STALE_HANDLE", "STALE_WEIGHTS", "INPUT_LATE", "OTHER_INSTANCE" or
+                          "OTHER_EPOCH"
       RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If
                           the call may succeed once others have ended, the reason is "BUSY"
       DATA_LOSS           with the reason "STEP_LOST": the layer's gradient sums were lost, or a call
@@ -420,7 +422,8 @@ class Fp8ServiceServicer(metaclass=abc.ABCMeta):
       ABORTED             the call's step is not the session's open step; or, with the reason
                           "ALREADY_COMMITTED" or "ALREADY_APPLIED", a retry's results are gone
       FAILED_PRECONDITION a chunk is missing, or memory cannot be shared; or the reason is
-                          "STALE_HANDLE", "STALE_WEIGHTS", "OTHER_INSTANCE" or "OTHER_EPOCH"
+                          "STALE_HANDLE", "STALE_WEIGHTS", "INPUT_LATE", "OTHER_INSTANCE" or
+                          "OTHER_EPOCH"
       RESOURCE_EXHAUSTED  a limit was reached, or the disk is full; the message names the flag. If
                           the call may succeed once others have ended, the reason is "BUSY"
       DATA_LOSS           with the reason "STEP_LOST": the layer's gradient sums were lost, or a call

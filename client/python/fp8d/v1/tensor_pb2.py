@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x66p8d/v1/tensor.proto\x12\x07\x66p8d.v1\"U\n\x0b\x42ufferRange\x12\x11\n\tbuffer_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x11\n\ttemporary\x18\x03 \x01(\t\x12\x10\n\x08uploaded\x18\x04 \x01(\x08\"\x18\n\x06\x46loats\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\xb4\x01\n\x06Tensor\x12 \n\x05\x64type\x18\x01 \x01(\x0e\x32\x11.fp8d.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0f\n\x07strides\x18\x03 \x03(\x03\x12\x12\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x42\x02\x08\x01H\x00\x12&\n\x06\x62uffer\x18\x05 \x01(\x0b\x32\x14.fp8d.v1.BufferRangeH\x00\x12!\n\x06\x66loats\x18\x06 \x01(\x0b\x32\x0f.fp8d.v1.FloatsH\x00\x42\t\n\x07storage*\x9d\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44\x41TA_TYPE_FP32\x10\x01\x12\x12\n\x0e\x44\x41TA_TYPE_BF16\x10\x02\x12\x12\n\x0e\x44\x41TA_TYPE_FP16\x10\x03\x12\x12\n\x0e\x44\x41TA_TYPE_E4M3\x10\x04\x12\x12\n\x0e\x44\x41TA_TYPE_E5M2\x10\x05\x12\x12\n\x0e\x44\x41TA_TYPE_E8M0\x10\x06*B\n\x06\x46ormat\x12\x16\n\x12\x46ORMAT_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46ORMAT_E4M3\x10\x01\x12\x0f\n\x0b\x46ORMAT_E5M2\x10\x02\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x14\x66p8d/v1/tensor.proto\x12\x07\x66p8d.v1\"\x87\x01\n\x0b\x42ufferRange\x12\x11\n\tbuffer_id\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\x04\x12\x11\n\ttemporary\x18\x03 \x01(\t\x12\x10\n\x08uploaded\x18\x04 \x01(\x08\x12\x1c\n\x0fprogress_offset\x18\x05 \x01(\x04H\x00\x88\x01\x01\x42\x12\n\x10_progress_offset\"\x18\n\x06\x46loats\x12\x0e\n\x06values\x18\x01 \x03(\x02\"\xb4\x01\n\x06Tensor\x12 \n\x05\x64type\x18\x01 \x01(\x0e\x32\x11.fp8d.v1.DataType\x12\r\n\x05shape\x18\x02 \x03(\x03\x12\x0f\n\x07strides\x18\x03 \x03(\x03\x12\x12\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x42\x02\x08\x01H\x00\x12&\n\x06\x62uffer\x18\x05 \x01(\x0b\x32\x14.fp8d.v1.BufferRangeH\x00\x12!\n\x06\x66loats\x18\x06 \x01(\x0b\x32\x0f.fp8d.v1.FloatsH\x00\x42\t\n\x07storage*\x9d\x01\n\x08\x44\x61taType\x12\x19\n\x15\x44\x41TA_TYPE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x44\x41TA_TYPE_FP32\x10\x01\x12\x12\n\x0e\x44\x41TA_TYPE_BF16\x10\x02\x12\x12\n\x0e\x44\x41TA_TYPE_FP16\x10\x03\x12\x12\n\x0e\x44\x41TA_TYPE_E4M3\x10\x04\x12\x12\n\x0e\x44\x41TA_TYPE_E5M2\x10\x05\x12\x12\n\x0e\x44\x41TA_TYPE_E8M0\x10\x06*B\n\x06\x46ormat\x12\x16\n\x12\x46ORMAT_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x46ORMAT_E4M3\x10\x01\x12\x0f\n\x0b\x46ORMAT_E5M2\x10\x02\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -23,14 +23,14 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   DESCRIPTOR._options = None
   _globals['_TENSOR'].fields_by_name['data']._options = None
   _globals['_TENSOR'].fields_by_name['data']._serialized_options = b'\010\001'
-  _globals['_DATATYPE']._serialized_start=330
-  _globals['_DATATYPE']._serialized_end=487
-  _globals['_FORMAT']._serialized_start=489
-  _globals['_FORMAT']._serialized_end=555
-  _globals['_BUFFERRANGE']._serialized_start=33
-  _globals['_BUFFERRANGE']._serialized_end=118
-  _globals['_FLOATS']._serialized_start=120
-  _globals['_FLOATS']._serialized_end=144
-  _globals['_TENSOR']._serialized_start=147
-  _globals['_TENSOR']._serialized_end=327
+  _globals['_DATATYPE']._serialized_start=381
+  _globals['_DATATYPE']._serialized_end=538
+  _globals['_FORMAT']._serialized_start=540
+  _globals['_FORMAT']._serialized_end=606
+  _globals['_BUFFERRANGE']._serialized_start=34
+  _globals['_BUFFERRANGE']._serialized_end=169
+  _globals['_FLOATS']._serialized_start=171
+  _globals['_FLOATS']._serialized_end=195
+  _globals['_TENSOR']._serialized_start=198
+  _globals['_TENSOR']._serialized_end=378
 # @@protoc_insertion_point(module_scope)

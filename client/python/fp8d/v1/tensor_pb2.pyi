@@ -33,16 +33,18 @@ FORMAT_E4M3: Format
 FORMAT_E5M2: Format
 
 class BufferRange(_message.Message):
-    __slots__ = ("buffer_id", "offset", "temporary", "uploaded")
+    __slots__ = ("buffer_id", "offset", "temporary", "uploaded", "progress_offset")
     BUFFER_ID_FIELD_NUMBER: _ClassVar[int]
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     TEMPORARY_FIELD_NUMBER: _ClassVar[int]
     UPLOADED_FIELD_NUMBER: _ClassVar[int]
+    PROGRESS_OFFSET_FIELD_NUMBER: _ClassVar[int]
     buffer_id: str
     offset: int
     temporary: str
     uploaded: bool
-    def __init__(self, buffer_id: _Optional[str] = ..., offset: _Optional[int] = ..., temporary: _Optional[str] = ..., uploaded: bool = ...) -> None: ...
+    progress_offset: int
+    def __init__(self, buffer_id: _Optional[str] = ..., offset: _Optional[int] = ..., temporary: _Optional[str] = ..., uploaded: bool = ..., progress_offset: _Optional[int] = ...) -> None: ...
 
 class Floats(_message.Message):
     __slots__ = ("values",)
