@@ -13,6 +13,7 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from fp8d._errors import DeadlineExceededError
+from fp8d._transport.interrupts import interruptible
 from fp8d._transport.scope import Cancellation, Scope, current_scope, expiry_after
 
 _Result = TypeVar("_Result")
@@ -72,7 +73,8 @@ def enqueue(queue: Executor, call: Callable[[], _Result], timeout: float | None)
             if future.set_running_or_notify_cancel():
                 future.set_result(result)
 
-    queue.submit(run)
+    with interruptible:
+        queue.submit(run)
     return future
 
 

@@ -56,7 +56,7 @@ class Failover(abc.ABC):
         self.servers, self.settings = servers, servers.settings
         self.binding = self._bind(server, session)
         self._lock = threading.Lock()
-        self._working = 0
+        self._working: set[object] = set()
         # Why the present server is of no more use; while it is set, no work starts.
         self._displaced: str | None = None
         self._saw_drain = False
@@ -116,24 +116,25 @@ class Failover(abc.ABC):
     def _run(self, work: Callable[..., _Result], args: Any, kwargs: Any) -> _Result:
         budget = None
         while True:
-            with self._lock:
-                admitted = self._displaced is None
-                self._working += admitted
-            if admitted:
-                try:
+            # Ctrl-C can come between any two steps, so the ticket is taken inside the `try`.
+            ticket, fault = object(), None
+            try:
+                with self._lock:
+                    if self._displaced is None:
+                        self._working.add(ticket)
+                if ticket in self._working:
                     return work(*args, **kwargs)
-                except DisplacedError as error:
-                    self._displaced = fault = str(error)
-                    self._saw_drain |= isinstance(error, DrainingError)
-                except NotFoundError as error:
-                    if not self._has_moved(error):
-                        raise
-                    self._displaced = fault = str(error)
-                finally:
-                    with self._lock:
-                        self._working -= 1
-                if budget:
-                    budget.await_server(fault)
+            except DisplacedError as error:
+                self._displaced = fault = str(error)
+                self._saw_drain |= isinstance(error, DrainingError)
+            except NotFoundError as error:
+                if not self._has_moved(error):
+                    raise
+                self._displaced = fault = str(error)
+            finally:
+                self._working.discard(ticket)
+            if budget and fault is not None:
+                budget.await_server(fault)
             budget = budget or RetryBudget(self.settings.reconnect)
             self._recover(budget)
 
@@ -143,7 +144,7 @@ class Failover(abc.ABC):
             if self._relocating.acquire(blocking=False):
                 try:
                     with self._lock:
-                        cause, working = self._displaced, self._working
+                        cause, working = self._displaced, bool(self._working)
                     if cause is None:
                         return
                     if not working:

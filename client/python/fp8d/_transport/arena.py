@@ -50,18 +50,18 @@ class Buffer:
 
     def claim(self, sizes: deque[int]) -> list[Extent]:
         """In the first hole that has room for the first size, and as `Arena.allocate` says."""
-        extents = []
         for index, (first, end) in enumerate(self._holes):
-            start = first
+            start, taken = first, []
             while sizes and start + sizes[0] <= end:
-                extents.append(Extent(self, start, size := sizes.popleft()))
+                taken.append((start, size := sizes.popleft()))
                 start += size
-            if extents:
-                self._holes[index : index + 1] = [(start, end)] if start < end else []
+            if taken:
+                # Before any extent exists. Or after Ctrl-C, one could free what is still a hole.
                 self.free_bytes -= start - first
+                self._holes[index : index + 1] = [(start, end)] if start < end else []
                 self.used_lately = True
-                break
-        return extents
+                return [Extent(self, offset, size) for offset, size in taken]
+        return []
 
     def collect(self) -> None:
         if not self.freed:

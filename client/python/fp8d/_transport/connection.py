@@ -24,6 +24,7 @@ from fp8d._errors import (
 )
 from fp8d._transport.addresses import Target
 from fp8d._transport.credentials import Metadata
+from fp8d._transport.interrupts import interruptible
 from fp8d._transport.retry_budget import RetryBudget
 from fp8d._transport.scope import Scope, current_scope, deadline
 from fp8d._transport.settings import Settings
@@ -107,7 +108,8 @@ class Connection:
         """Makes one attempt, in the background; returns the function that awaits its answer."""
         try:
             rpc = self._rpc(type(request))
-            future = rpc.future(request, seconds, self._credentials.metadata + metadata)
+            with interruptible:
+                future = rpc.future(request, seconds, self._credentials.metadata + metadata)
         except ValueError:
             self._check_open()
             raise
@@ -115,7 +117,8 @@ class Connection:
         def finish() -> Any:
             cancellation = current_scope().cancellation
             try:
-                response = cancellation.wait_for(future) if cancellation else future.result()
+                with interruptible:
+                    response = cancellation.wait_for(future) if cancellation else future.result()
             except grpc.FutureCancelledError:
                 raise CancelledError from None
             except grpc.RpcError as error:
@@ -139,16 +142,28 @@ class Connection:
         """
         if self._settings.forked:
             return
-        answers = threading.Semaphore(0)
-        with contextlib.suppress(ValueError, CancelledError, ClosedError, DeadlineExceededError):
-            for request in requests:
-                # gRPC holds the callback and so the future, which it would cancel if dropped.
-                rpc = self._rpc(type(request))
-                future = rpc.future(request, _RELEASE_SECONDS, self._credentials.metadata)
-                future.add_done_callback(lambda _: answers.release())
+
+        def send() -> None:
+            with contextlib.suppress(ValueError, ClosedError):
+                metadata = self._credentials.metadata
+                futures = [
+                    self._rpc(type(request)).future(request, _RELEASE_SECONDS, metadata)
+                    for request in requests
+                ]
+                for future in futures:
+                    with contextlib.suppress(grpc.FutureCancelledError):
+                        future.exception()
+
+        # Ctrl-C while gRPC starts a future would leave all of the channel's later ones unserved.
+        sender = threading.Thread(target=send, name="fp8d-release", daemon=True)
+        # An interpreter that is exiting starts no thread.
+        with (
+            contextlib.suppress(RuntimeError, CancelledError, DeadlineExceededError),
+            interruptible,
+        ):
+            sender.start()
             with deadline(_RELEASE_WAIT_SECONDS):
-                for _ in requests:
-                    answers.acquire(timeout=current_scope().remaining())
+                sender.join(current_scope().remaining())
 
     def close(self) -> None:
         with self._lock:
@@ -214,9 +229,10 @@ class Connection:
         timeout = scope.remaining()
         try:
             rpc = self._rpc(method)
-            if scope.cancellation is None:
-                return rpc(request, timeout, metadata)
-            return scope.cancellation.wait_for(rpc.future(request, timeout, metadata))
+            with interruptible:
+                if scope.cancellation is None:
+                    return rpc(request, timeout, metadata)
+                return scope.cancellation.wait_for(rpc.future(request, timeout, metadata))
         except grpc.FutureCancelledError:
             raise CancelledError from None
         # gRPC reports a closed channel as ValueError, or as CANCELLED to a call in flight.

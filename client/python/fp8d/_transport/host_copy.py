@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fp8d._transport.interrupts import interruptible
 from fp8d._transport.stripes import Piece, split
 
 # With smaller pieces or more threads, the threads queue for the GIL.
@@ -41,21 +42,23 @@ class HostCopy:
         self._progress[0] = 0
         threads = min(self._target.nbytes // _PIECE_BYTES, len(os.sched_getaffinity(0)))
         # Once the main thread has ended, a pool takes no work.
-        with contextlib.suppress(RuntimeError):
+        with contextlib.suppress(RuntimeError), interruptible:
             for _ in range(min(threads, _MAX_THREADS)):
                 _pool(os.getpid()).submit(self._work)
 
     def __exit__(self, *_: object) -> None:
         self._work()
-        self._outcome.result()
+        with interruptible:
+            self._outcome.result()
         # The pool may hold this object a while longer, and the next call needs the memory.
         del self._target, self._progress
 
     def _work(self) -> None:
         try:
-            for offset, array in self._pieces:
-                np.ndarray(array.shape, self._target.dtype, self._target, offset)[...] = array
-                self._count(offset, offset + array.nbytes)
+            with interruptible:
+                for offset, array in self._pieces:
+                    np.ndarray(array.shape, self._target.dtype, self._target, offset)[...] = array
+                    self._count(offset, offset + array.nbytes)
         except BaseException as error:
             with contextlib.suppress(InvalidStateError):
                 self._outcome.set_exception(error)

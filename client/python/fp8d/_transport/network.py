@@ -15,6 +15,7 @@ from fp8d._errors import BusyError, ResourceExhaustedError
 from fp8d._tensors.frameworks import Framework
 from fp8d._tensors.types import BY_NUMBER, HostTensor, Tensor
 from fp8d._transport import lease
+from fp8d._transport.interrupts import interruptible
 from fp8d._transport.retrying_channel import RetryingChannel
 from fp8d._transport.scope import Cancellation, current_scope
 from fp8d._transport.stripes import Piece, Transfer
@@ -209,11 +210,12 @@ class _Wave(BufferCodec):
     def _await_chunks(self) -> None:
         # They may be queued behind those of another call, which has a deadline of its own.
         scope = current_scope()
-        for chunk in self._chunks:
-            while not chunk.done():
-                with contextlib.suppress(TimeoutError):
-                    chunk.result(min(scope.remaining() or _POLL_SECONDS, _POLL_SECONDS))
-            chunk.result()
+        with interruptible:
+            for chunk in self._chunks:
+                while not chunk.done():
+                    with contextlib.suppress(TimeoutError):
+                        chunk.result(min(scope.remaining() or _POLL_SECONDS, _POLL_SECONDS))
+                chunk.result()
 
 
 def _buffered_tensors(message: Message) -> Iterator[tensor_pb2.Tensor]:

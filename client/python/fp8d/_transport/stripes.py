@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fp8d._transport.connection import Connection, RawMethod
+from fp8d._transport.interrupts import interruptible
 from fp8d._transport.settings import Settings
 from fp8d.v1 import buffer_pb2
 
@@ -90,7 +91,8 @@ class Stripes:
         for chunk in _chunks(pieces, transfer.chunk_bytes):
             try:
                 # The copy of the context takes the call's deadline and cancellation along.
-                futures.append(self._pool.submit(copy_context().run, move, transfer, chunk))
+                with interruptible:
+                    futures.append(self._pool.submit(copy_context().run, move, transfer, chunk))
             except RuntimeError:
                 # The client is closed, which `move` reports, or the interpreter is exiting.
                 move(transfer, chunk)
