@@ -63,9 +63,9 @@ def enqueue(queue: Executor, call: Callable[[], _Result], timeout: float | None)
             return
         future.started = True
         try:
-            with scope, on_stream():
+            with on_stream():
                 scope.remaining()
-                result = call()
+                result = scope.run(call)
         except BaseException as error:
             if future.set_running_or_notify_cancel():
                 future.set_exception(error)

@@ -28,7 +28,7 @@ from fp8d._recovery.session_failover import SessionFailover
 from fp8d._recovery.weights import Weights
 from fp8d._tensors.enums import RECIPES, SCALINGS
 from fp8d._tensors.frameworks import NUMPY, Framework, TensorLike, framework_of
-from fp8d._transport.scope import deadline
+from fp8d._transport.scope import within
 from fp8d.v1 import layer_pb2, session_pb2
 
 # With a trainer, nothing waits long for a server that has stopped answering.
@@ -199,8 +199,7 @@ class Session(ScalingCalls):
             return
         self._link.close()
         try:
-            with deadline(_DELETE_SECONDS):
-                self._failover.delete()
+            within(_DELETE_SECONDS, self._failover.delete)
         except DeadlineExceededError:
             raise UnavailableError(f"the server at {self.address} did not answer") from None
 

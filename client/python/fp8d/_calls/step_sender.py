@@ -190,15 +190,17 @@ class StepSender:
             first = backlog.popleft()
             self._backlog = deque([first, merge(list(backlog))])
 
+    def _renew_and_send(self) -> None:
+        if self._must_renew:
+            self._renew()
+        if self._backlog:
+            self._send_next()
+
     def _attempt(self, failures: int) -> None:
         failover = self._failover
         seconds = min(_FIRST_ATTEMPT_SECONDS * 2**failures, _LAST_ATTEMPT_SECONDS)
         # A call that can be cancelled costs gRPC a thread, which only a retry is worth.
-        with Scope(expiry_after(seconds), self._stop if failures else None):
-            if self._must_renew:
-                self._renew()
-            if self._backlog:
-                self._send_next()
+        Scope(expiry_after(seconds), self._stop if failures else None).run(self._renew_and_send)
         self._missing_since, failover.restorable = math.inf, True
         if not self._backlog:
             # The server has not caught up if more steps were committed meanwhile.

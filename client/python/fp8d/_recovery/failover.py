@@ -68,8 +68,8 @@ class Failover(abc.ABC):
         self.settings.check_process()
         if self.settings.timeout is None:
             return self._run(work, args, kwargs)
-        with current_scope().with_default(self.settings.timeout):
-            return self._run(work, args, kwargs)
+        scope = current_scope().with_default(self.settings.timeout)
+        return scope.run(self._run, work, args, kwargs)
 
     def call(self, request: Any) -> Any:
         """Runs `ServerBinding.call`."""

@@ -55,34 +55,43 @@ class Search(NamedTuple):
 def open_session(
     servers: Servers, request: Opening, preferred: Server | None
 ) -> tuple[Server, session_pb2.Session]:
-    budget = RetryBudget(servers.settings.reconnect)
-    with current_scope().with_default(servers.settings.timeout):
-        while True:
-            try:
-                server = preferred or _choose(servers.survey(), request.device)
-                return server, server.call(request).session
-            except UnavailableError as error:
-                if preferred is None:
-                    budget.await_server(str(error))
-                preferred = None
+    scope = current_scope().with_default(servers.settings.timeout)
+    return scope.run(_open, servers, request, preferred)
 
 
 def find_session(servers: Servers, session_id: str) -> tuple[Server, session_pb2.Session]:
+    return current_scope().with_default(servers.settings.timeout).run(_find, servers, session_id)
+
+
+def _open(
+    servers: Servers, request: Opening, preferred: Server | None
+) -> tuple[Server, session_pb2.Session]:
     budget = RetryBudget(servers.settings.reconnect)
-    with current_scope().with_default(servers.settings.timeout):
-        while True:
-            search = Search.of(servers, session_id)
-            faults = search.faults
-            if search.copies and not search.in_doubt(server := search.best()):
-                renew = session_pb2.RenewSessionRequest(session_id=session_id)
-                try:
-                    return server, server.call(renew).session
-                except UnavailableError as error:
-                    faults = [error]
-            elif not faults:
-                denials = search.denials.values()
-                raise max(denials, key=lambda error: isinstance(error, SessionExpiredError))
-            budget.await_server(describe_outage(faults))
+    while True:
+        try:
+            server = preferred or _choose(servers.survey(), request.device)
+            return server, server.call(request).session
+        except UnavailableError as error:
+            if preferred is None:
+                budget.await_server(str(error))
+            preferred = None
+
+
+def _find(servers: Servers, session_id: str) -> tuple[Server, session_pb2.Session]:
+    budget = RetryBudget(servers.settings.reconnect)
+    while True:
+        search = Search.of(servers, session_id)
+        faults = search.faults
+        if search.copies and not search.in_doubt(server := search.best()):
+            renew = session_pb2.RenewSessionRequest(session_id=session_id)
+            try:
+                return server, server.call(renew).session
+            except UnavailableError as error:
+                faults = [error]
+        elif not faults:
+            denials = search.denials.values()
+            raise max(denials, key=lambda error: isinstance(error, SessionExpiredError))
+        budget.await_server(describe_outage(faults))
 
 
 def _choose(survey: Survey, device: str) -> Server:

@@ -6,7 +6,7 @@ import contextlib
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import CancelledError
+from concurrent.futures import CancelledError, TimeoutError
 from typing import Any, NamedTuple
 
 import grpc
@@ -24,9 +24,9 @@ from fp8d._errors import (
 )
 from fp8d._transport.addresses import Target
 from fp8d._transport.credentials import Metadata
-from fp8d._transport.interrupts import interruptible
+from fp8d._transport.interrupts import interruptible, uninterrupted
 from fp8d._transport.retry_budget import RetryBudget
-from fp8d._transport.scope import Scope, current_scope, deadline
+from fp8d._transport.scope import Scope, current_scope, within
 from fp8d._transport.settings import Settings
 from fp8d.v1 import service_pb2, service_pb2_grpc
 
@@ -107,9 +107,9 @@ class Connection:
     def start(self, request: Message, metadata: Metadata, seconds: float) -> Callable[[], Any]:
         """Makes one attempt, in the background; returns the function that awaits its answer."""
         try:
-            rpc = self._rpc(type(request))
+            rpc, headers = self._rpc(type(request)), self._credentials.metadata + metadata
             with interruptible:
-                future = rpc.future(request, seconds, self._credentials.metadata + metadata)
+                future = uninterrupted(lambda: rpc.future(request, seconds, headers)).result()
         except ValueError:
             self._check_open()
             raise
@@ -125,8 +125,8 @@ class Connection:
                 self._check_open()
                 fault = self._fault(error)
                 if isinstance(fault, UnauthenticatedError) and self._credentials.reload_token():
-                    with deadline(seconds), contextlib.suppress(UnauthenticatedError):
-                        return self.call(request, metadata)
+                    with contextlib.suppress(UnauthenticatedError):
+                        return within(seconds, self.call, request, metadata)
                     fault = UnavailableError(f"the server at {self.address} refuses: {fault}")
                 raise fault from None
             self._credentials.accepted = True
@@ -154,16 +154,11 @@ class Connection:
                     with contextlib.suppress(grpc.FutureCancelledError):
                         future.exception()
 
-        # Ctrl-C while gRPC starts a future would leave all of the channel's later ones unserved.
-        sender = threading.Thread(target=send, name="fp8d-release", daemon=True)
-        # An interpreter that is exiting starts no thread.
-        with (
-            contextlib.suppress(RuntimeError, CancelledError, DeadlineExceededError),
-            interruptible,
-        ):
-            sender.start()
-            with deadline(_RELEASE_WAIT_SECONDS):
-                sender.join(current_scope().remaining())
+        # RuntimeError: an interpreter that is exiting starts no thread.
+        with contextlib.suppress(RuntimeError, CancelledError, DeadlineExceededError, TimeoutError):
+            sent = uninterrupted(send)
+            with interruptible:
+                sent.exception(current_scope().limited_to(_RELEASE_WAIT_SECONDS).remaining())
 
     def close(self) -> None:
         with self._lock:

@@ -1,9 +1,14 @@
-"""Keeps Ctrl-C, or any other exception from a signal's handler, from leaving a lock held."""
+"""Keeps Ctrl-C, or any other exception from a signal's handler, from stopping other calls."""
 
 import contextlib
 import threading
 import traceback
+from collections.abc import Callable
+from concurrent.futures import Future
 from types import TracebackType
+from typing import TypeVar
+
+_Result = TypeVar("_Result")
 
 _ENTER, _EXIT = threading.Condition.__enter__.__code__, threading.Condition.__exit__.__code__
 
@@ -33,3 +38,23 @@ class _Interruptible:
 
 
 interruptible = _Interruptible()
+
+
+def uninterrupted(work: Callable[[], _Result]) -> Future[_Result]:
+    """Starts `work` on a thread of its own, where no signal's handler runs.
+
+    The main thread starts gRPC's futures so. An exception there can come after gRPC has counted
+    the future and before it has started the thread that serves the channel's futures. Then none
+    of them would ever end, not even at its deadline.
+    """
+    outcome: Future[_Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    with interruptible:
+        threading.Thread(target=run, name="fp8d-uninterrupted", daemon=True).start()
+    return outcome

@@ -35,8 +35,7 @@ def repeat(
     def loop() -> None:
         while not stop.requested.wait(pause):
             try:
-                with Scope(expiry_after(timeout), stop):
-                    renew()
+                Scope(expiry_after(timeout), stop).run(renew)
             except (NotFoundError, ClosedError, CancelledError):
                 return
             except Error:

@@ -5,12 +5,16 @@ from __future__ import annotations
 import math
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
-from typing import Any
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
 
 from fp8d._errors import DeadlineExceededError, InvalidArgumentError
+from fp8d._transport.interrupts import interruptible
+
+_Result = TypeVar("_Result")
 
 
 class Cancellation:
@@ -21,9 +25,10 @@ class Cancellation:
         self._rpcs: set[Any] = set()
 
     def cancel(self) -> None:
-        self.requested.set()
-        for rpc in self._rpcs.copy():
-            rpc.cancel()
+        with interruptible:
+            self.requested.set()
+            for rpc in self._rpcs.copy():
+                rpc.cancel()
 
     def wait_for(self, rpc: Any) -> Any:
         """The result of a gRPC future."""
@@ -38,20 +43,24 @@ class Cancellation:
 
 
 class Scope:
-    """Applies to the current thread's calls within a `with` block, which may be entered once."""
+    """When calls must stop."""
 
-    __slots__ = ("_token", "cancellation", "expiry")
+    __slots__ = ("cancellation", "expiry")
 
     def __init__(self, expiry: float, cancellation: Cancellation | None) -> None:
         # On the clock of time.monotonic.
         self.expiry = expiry
         self.cancellation = cancellation
 
-    def __enter__(self) -> None:
-        self._token = _CURRENT.set(self)
+    def run(self, work: Callable[..., _Result], /, *args: Any) -> _Result:
+        """Applies to the calls that `work` makes.
 
-    def __exit__(self, *_: object) -> None:
-        _CURRENT.reset(self._token)
+        This is no `with` block, since Ctrl-C can skip its exit. The thread would keep the
+        deadline, and all of its later calls would fail.
+        """
+        context = copy_context()
+        context.run(_CURRENT.set, self)
+        return context.run(work, *args)
 
     def remaining(self) -> float | None:
         """The seconds left, or None without a deadline. Raises if the call must stop."""
@@ -75,6 +84,10 @@ class Scope:
         expiry = expiry_after(timeout) if self.expiry == math.inf else self.expiry
         return Scope(expiry, self.cancellation)
 
+    def limited_to(self, seconds: float) -> Scope:
+        """A copy, which ends after `seconds` at the latest."""
+        return Scope(min(self.expiry, expiry_after(seconds)), self.cancellation)
+
 
 _UNBOUNDED = Scope(math.inf, None)
 _CURRENT = ContextVar("fp8d_scope", default=_UNBOUNDED)
@@ -89,10 +102,25 @@ def expiry_after(seconds: float | None) -> float:
     return time.monotonic() + seconds
 
 
+def within(seconds: float, work: Callable[..., _Result], /, *args: Any) -> _Result:
+    """The client's own form of `deadline`; `Scope.run` says why."""
+    return current_scope().limited_to(seconds).run(work, *args)
+
+
+class _ScopeBlock:
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+
+    def __enter__(self) -> None:
+        self._token = _CURRENT.set(self._scope)
+
+    def __exit__(self, *_: object) -> None:
+        _CURRENT.reset(self._token)
+
+
 def deadline(seconds: float) -> AbstractContextManager[None]:
     """Gives all of this thread's calls in a `with` block one deadline, `seconds` from now.
 
     It takes the place of `connect`'s timeout. Of nested deadlines, the earliest holds.
     """
-    outer = current_scope()
-    return Scope(min(outer.expiry, expiry_after(seconds)), outer.cancellation)
+    return _ScopeBlock(current_scope().limited_to(seconds))
