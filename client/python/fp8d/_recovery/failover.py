@@ -69,7 +69,7 @@ class Failover(abc.ABC):
         if self.settings.timeout is None:
             return self._run(work, args, kwargs)
         scope = current_scope().with_default(self.settings.timeout)
-        return scope.run(self._run, work, args, kwargs)
+        return scope.run(lambda: self._run(work, args, kwargs))
 
     def call(self, request: Any) -> Any:
         """Runs `ServerBinding.call`."""
