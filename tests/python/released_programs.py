@@ -3,6 +3,7 @@
 usage: released_programs.py PROGRAM ADDRESS TOKEN [ARGUMENT]
 """
 
+import copy
 import hashlib
 import json
 import pickle
@@ -122,6 +123,16 @@ def training(client, checkpoint):
         losses = train(parts, SAVED_STEPS)
         torch.save({name: part.state_dict() for name, part in parts.items()}, checkpoint)
         return losses + train(parts, 3)
+
+
+def whole_model(client, path):
+    """Saves the plain copy of a converted model, with its classes' names."""
+    import torch
+
+    with client.session() as session:
+        model = copy.deepcopy(tied_model(session)["model"])
+    torch.save(model, path)
+    return model(torch.eye(16)).tolist()
 
 
 if __name__ == "__main__":

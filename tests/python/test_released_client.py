@@ -86,6 +86,20 @@ def test_its_pickles_load(home, start, results_of, tmp_path):
     assert values[0].dequantize().tolist() == [[1, -2], [4, 8]]
 
 
+def test_its_whole_saved_model_loads_and_converts(home, start, results_of, tmp_path):
+    torch = pytest.importorskip("torch")
+    from fp8d.torch import NormMLP, convert
+    from torch_testing import assert_near
+
+    expected = torch.tensor(results_of(start("whole_model", home.address, tmp_path / "model")))
+    model = torch.load(tmp_path / "model", weights_only=False)
+    assert type(model[1]) is NormMLP
+    torch.testing.assert_close(model(torch.eye(16)), expected)
+    with home.server.client.session() as session:
+        convert(model, session, filter=lambda *_: True, where="server")
+        assert_near([model(torch.eye(16))], [expected])
+
+
 def test_it_needs_the_token(home, start):
     _, errors = start("casts", home.address, token="x" * 16).communicate()
     assert fp8d.UnauthenticatedError.__name__ in errors

@@ -152,7 +152,7 @@ def stored_values(tensors, name):
 def test_a_checkpoint_loads_with_its_own_bytes(checkpoint, device, scheme, family, monkeypatch):
     folder = checkpoint(scheme, family=family)
     with monkeypatch.context() as patch:
-        patch.delattr("fp8d.torch._frozen.Stored.values")
+        patch.delattr("fp8d.torch._frozen.weight.Stored.values")
         model = load_pretrained(folder, device=device)
         logits = model(tokens(device)).logits
     assert [(bool(row.recipe), row.frozen) for row in experts_rows(model)] == [(True, True)] * 2

@@ -320,7 +320,7 @@ def test_a_checkpoint_loads_with_its_own_bytes(
     folder = checkpoint(scheme, tie_word_embeddings=tied, head_dim=64)
     stored = edit_tensors(folder, lambda _: None)
     with monkeypatch.context() as patch:
-        patch.delattr("fp8d.torch._frozen.Stored.values")
+        patch.delattr("fp8d.torch._frozen.weight.Stored.values")
         model = load_pretrained(folder, device=device)
         logits = model(x := tokens(model, 2, 9)).logits
     rows = [row for row in report(model) if row.recipe]

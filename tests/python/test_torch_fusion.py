@@ -18,7 +18,8 @@ from transformers.models.llama import modeling_llama
 import fp8d
 import torch_testing
 from fp8d.torch import NormMLP, convert, report, tie
-from fp8d.torch._fusion import families, proofs
+from fp8d.torch._equivalence import proofs
+from fp8d.torch._fusion import families
 from torch_testing import RECIPES, assert_near, assert_same, needs_engine, random
 
 pytestmark = needs_engine

@@ -219,7 +219,7 @@ def test_merging_keeps_a_small_adapter(device, family, safe, tmp_path):
 def test_saving_adapters_widens_nothing(device, tmp_path, monkeypatch):
     model, plain = pair("llama", device, recipe="delayed", frozen="fp8")
     with monkeypatch.context() as patch:
-        patch.delattr("fp8d.torch._frozen.Stored.values")
+        patch.delattr("fp8d.torch._frozen.weight.Stored.values")
         model.save_pretrained(tmp_path)
     loaded = peft.PeftModel.from_pretrained(build("llama", device), tmp_path)
     assert_same(loaded(tokens(plain, 2, 9)).logits, plain(tokens(plain, 2, 9)).logits)

@@ -12,7 +12,7 @@ import transformers
 from torch.nn.utils import prune
 from transformers.models.llama import modeling_llama
 
-from fp8d.torch._fusion import proofs
+from fp8d.torch._equivalence import proofs
 from test_torch_fusion import EXACT, FAMILIES, layers_of, pair, results, settle, tokens
 from torch_testing import assert_near, assert_same, needs_engine
 

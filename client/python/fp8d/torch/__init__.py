@@ -7,15 +7,15 @@ scaling = fp8d.torch.tie(model, optimizer)
 import importlib
 from typing import TYPE_CHECKING
 
-from fp8d.torch._binding import SlowPathWarning
-from fp8d.torch._convert import convert, mark_changed
+from fp8d.torch._binding.binding import SlowPathWarning
+from fp8d.torch._conversion.convert import convert, mark_changed
+from fp8d.torch._conversion.pretrained import load_pretrained
+from fp8d.torch._conversion.revert import disabled, revert
+from fp8d.torch._diagnosis.report import Report, report
+from fp8d.torch._diagnosis.suggestion import suggest_recipes
 from fp8d.torch._experts.module import Experts
-from fp8d.torch._modules import Linear, TransposedLinear
-from fp8d.torch._norm_mlp import NormMLP
-from fp8d.torch._pretrained import load_pretrained
-from fp8d.torch._report import Report, report
-from fp8d.torch._revert import disabled, revert
-from fp8d.torch._suggestion import suggest_recipes
+from fp8d.torch._modules.linear import Linear, TransposedLinear
+from fp8d.torch._modules.norm_mlp import NormMLP
 from fp8d.torch._tie import Tie, precompute_scales, tie
 
 __all__ = [

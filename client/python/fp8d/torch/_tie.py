@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 
 import fp8d
 from fp8d.torch import _ranks
+from fp8d.torch._binding.group import LayerGroup
 from fp8d.torch._fsdp import gather
-from fp8d.torch._group import LayerGroup
-from fp8d.torch._modules import bindings_in
-from fp8d.torch._norm_mlp import fuse_blocks
+from fp8d.torch._modules.linear import bindings_in
+from fp8d.torch._modules.norm_mlp import fuse_blocks
 from fp8d.torch._steps import OPERANDS, OPTIMIZER_KEY, was_skipped
 
 _FORMAT_VERSION = 1

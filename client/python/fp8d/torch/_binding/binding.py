@@ -12,10 +12,10 @@ import torch
 from torch import Tensor, nn
 
 import fp8d
-from fp8d.torch import _freezer
-from fp8d.torch._group import LayerGroup
+from fp8d.torch._binding import freezer
+from fp8d.torch._binding.group import LayerGroup
+from fp8d.torch._equivalence.operands import unsupported_feature
 from fp8d.torch._local import engine
-from fp8d.torch._operands import unsupported_feature
 from fp8d.torch._remote import ops
 from fp8d.torch._remote.runner import BlockRunner, LinearRunner, Runner
 from fp8d.torch._remote.weight_sync import WeightSync
@@ -189,7 +189,7 @@ class Binding(Runners):
             self.local.scaling.start()
             if device.type == "cuda":
                 self.local.scaling.tables.add_device(device)
-            _freezer.settle(self)
+            freezer.settle(self)
 
     def mark_changed(self) -> None:
         if self.weight_sync:

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from fp8d.torch._frozen import FrozenWeight, Stored
-from fp8d.torch._wide import set_wide
+from fp8d.torch._binding.wide import set_wide
+from fp8d.torch._frozen.weight import FrozenWeight, Stored
 
 if TYPE_CHECKING:
-    from fp8d.torch._binding import Binding
+    from fp8d.torch._binding.binding import Binding
 
 _MAX_FLUSHED_SHARE = 0.02
 # Rounding it to the same FP8 values again would erase a small change, such as a merged adapter.

@@ -18,7 +18,7 @@ from fp8d.torch import _ranks
 from fp8d.torch._steps import OPTIMIZER_KEY, delayed_operands, was_skipped
 
 if TYPE_CHECKING:
-    from fp8d.torch._binding import Binding
+    from fp8d.torch._binding.binding import Binding
     from fp8d.torch._local.scaling import LocalScaling
 
 # So many updates with no commit between them mean that nothing will ever make one.

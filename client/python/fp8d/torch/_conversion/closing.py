@@ -6,9 +6,9 @@ import contextlib
 
 import fp8d
 from fp8d._transport.scope import within
-from fp8d.torch._group import LayerGroup
+from fp8d.torch._binding.group import LayerGroup
 from fp8d.torch._local import engine
-from fp8d.torch._norm_mlp import NormMLP, fuse_blocks
+from fp8d.torch._modules.norm_mlp import NormMLP, fuse_blocks
 
 _EXPORT_SECONDS = 1.0
 

@@ -12,21 +12,21 @@ from torch import nn
 
 import fp8d
 from fp8d._tensors.enums import RECIPES, SCALINGS
-from fp8d.torch import _choice
-from fp8d.torch._binding import Binding
-from fp8d.torch._closing import go_on_alone
+from fp8d.torch._binding.binding import Binding
+from fp8d.torch._binding.freezer import WRITTEN, frozen_weights
+from fp8d.torch._binding.group import LayerGroup
+from fp8d.torch._binding.wide import set_wide
+from fp8d.torch._conversion import choice
+from fp8d.torch._conversion.closing import go_on_alone
 from fp8d.torch._experts.binding import ExpertsBinding
 from fp8d.torch._experts.module import Experts, experts_class
 from fp8d.torch._experts.variants import is_experts
-from fp8d.torch._freezer import WRITTEN, frozen_weights
-from fp8d.torch._frozen import FrozenWeight
+from fp8d.torch._frozen.weight import FrozenWeight
 from fp8d.torch._fsdp.gather import Gather
-from fp8d.torch._group import LayerGroup
 from fp8d.torch._local import engine
-from fp8d.torch._modules import Converted, bindings_in, converted_class, set_class
-from fp8d.torch._norm_mlp import fuse_blocks
+from fp8d.torch._modules.linear import Converted, bindings_in, converted_class, set_class
+from fp8d.torch._modules.norm_mlp import fuse_blocks
 from fp8d.torch._ranks import is_sharded
-from fp8d.torch._wide import set_wide
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -117,7 +117,7 @@ def convert(
     else:
         layers = _choose(model, session, filter, frozen == "fp8", recipe, where)
         recipe_of = {layer: _own_recipe(layer, session) or recipe for _, layer in layers}
-    adapted = {layer for name, layer in layers if _choice.is_adapters(name, layer)}
+    adapted = {layer for name, layer in layers if choice.is_adapters(name, layer)}
     chosen = {prefix + name or ("experts" if is_experts(m) else "linear"): m for name, m in layers}
     group = _group_for(model, session)
     _check_names(chosen, group, model, prefix)
@@ -222,27 +222,25 @@ def _choose(
             return False
         return not (freezes and (WRITTEN in layer._wide_because or not layer._binding.freezes))
 
-    wide = {} if filter else _choice.wide_by_default(model)
-    layers = [(name, layer) for name, layer in _choice.layers_in(model) if name not in wide]
+    wide = {} if filter else choice.wide_by_default(model)
+    layers = [(name, layer) for name, layer in choice.layers_in(model) if name not in wide]
     wanted = [
         (name, layer)
         for name, layer in layers
         if not is_done(layer)
-        and (
-            is_experts(layer) or not _choice.obstacle(layer) or _choice.is_hidden_by_pytorch(layer)
-        )
+        and (is_experts(layer) or not choice.obstacle(layer) or choice.is_hidden_by_pytorch(layer))
         and (filter is None or filter(layer, name))
     ]
     refused = {
-        name: _choice.REFUSED.setdefault(layer, cause)
+        name: choice.REFUSED.setdefault(layer, cause)
         for name, layer in wanted
         if is_experts(layer) and (cause := _refusal(layer, session, recipe, where))
     }
     if refused:
         warnings.warn(f"fp8d.torch.convert leaves experts wide: {_by_cause(refused)}", stacklevel=3)
     wanted = [(name, layer) for name, layer in wanted if name not in refused]
-    chosen = [(name, layer) for name, layer in wanted if not _choice.obstacle(layer)]
-    if hidden := [name for name, layer in wanted if _choice.obstacle(layer)]:
+    chosen = [(name, layer) for name, layer in wanted if not choice.obstacle(layer)]
+    if hidden := [name for name, layer in wanted if choice.obstacle(layer)]:
         warnings.warn(
             f"fp8d.torch.convert leaves {hidden} wide, since fully_shard or a parametrization has "
             "changed their class; convert comes first",
@@ -260,8 +258,8 @@ def _choose(
 def _refusal(
     experts: nn.Module, session: fp8d.Session | None, recipe: str, where: str
 ) -> str | None:
-    _choice.REFUSED.pop(experts, None)
-    cause = _choice.why_experts_stay_wide(experts, _own_recipe(experts, session) or recipe, where)
+    choice.REFUSED.pop(experts, None)
+    cause = choice.why_experts_stay_wide(experts, _own_recipe(experts, session) or recipe, where)
     if cause and isinstance(experts, Converted) and experts._binding.session is not session:
         raise fp8d.InvalidArgumentError(
             f"{experts._binding.label} cannot move to this session, since {cause}; call "
@@ -297,14 +295,14 @@ def _named(
     filter: Callable[[nn.Module, str], bool] | None,
     where: str,
 ) -> list[tuple[str, nn.Module]]:
-    layers = dict(_choice.layers_in(model))
+    layers = dict(choice.layers_in(model))
     for name, recipe in recipes.items():
         if name not in layers:
             cause: str | None = "the model has no such linear layer"
         elif is_experts(layers[name]):
-            cause = _choice.why_experts_stay_wide(layers[name], recipe, where)
+            cause = choice.why_experts_stay_wide(layers[name], recipe, where)
         else:
-            cause = _choice.obstacle(layers[name])
+            cause = choice.obstacle(layers[name])
         if cause:
             raise fp8d.InvalidArgumentError(f'the recipes name "{name}", but {cause}')
     return [(n, m) for n, m in layers.items() if n in recipes and (not filter or filter(m, n))]
@@ -412,7 +410,7 @@ def _bind(
         binding: Binding = ExpertsBinding(layer, options)
     else:
         binding = Binding(layer, options, where, fuse)
-    _choice.REFUSED.pop(layer, None)
+    choice.REFUSED.pop(layer, None)
     binding.freezes = freezes
     vars(layer)["_binding"] = binding
     return binding

@@ -15,11 +15,11 @@ import torch
 from torch import Tensor, nn
 
 import fp8d
-from fp8d.torch import _choice
-from fp8d.torch._convert import convert
+from fp8d.torch._conversion import choice
+from fp8d.torch._conversion.convert import convert
 from fp8d.torch._experts.loading import load_stacks
-from fp8d.torch._frozen import FrozenWeight, Stored
-from fp8d.torch._stored_scales import SCALES, Unread, take_scales
+from fp8d.torch._frozen.stored_scales import SCALES, Unread, take_scales
+from fp8d.torch._frozen.weight import FrozenWeight, Stored
 
 # What an inference engine needs for its activations and its cache.
 _FOR_SERVING = re.compile(r"\.(input_scale|activation_scale|[qkv]_scale|kv_scale|prob_scale)$")
@@ -64,10 +64,10 @@ def load_pretrained(
         for name, p in model.named_parameters()
         if isinstance(p, FrozenWeight)
     }
-    by_default = _choice.wide_by_default(model)
-    for name, layer in _choice.layers_in(model):
+    by_default = choice.wide_by_default(model)
+    for name, layer in choice.layers_in(model):
         if name not in recipes and name not in by_default:
-            _choice.REFUSED[layer] = "its checkpoint holds it wide"
+            choice.REFUSED[layer] = "its checkpoint holds it wide"
     options.update(recipe=recipes, frozen="fp8")
     return convert(model, session, **options)
 

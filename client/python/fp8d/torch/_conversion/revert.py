@@ -9,11 +9,11 @@ from typing import TypeVar
 from torch import nn
 
 import fp8d
-from fp8d.torch._convert import keep_unfused
-from fp8d.torch._freezer import frozen_weights
-from fp8d.torch._modules import Converted, bindings_in, make_plain, set_class
-from fp8d.torch._norm_mlp import NormMLP
-from fp8d.torch._wide import set_wide
+from fp8d.torch._binding.freezer import frozen_weights
+from fp8d.torch._binding.wide import set_wide
+from fp8d.torch._conversion.convert import keep_unfused
+from fp8d.torch._modules.linear import Converted, bindings_in, make_plain, set_class
+from fp8d.torch._modules.norm_mlp import NormMLP
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _DISABLED = "it is inside fp8d.torch.disabled"

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import fp8d
-from fp8d.torch._binding import Binding
+from fp8d.torch._binding.binding import Binding
 from fp8d.torch._steps import OPERANDS
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import fp8d
-from fp8d.torch._health import Operand
+from fp8d.torch._diagnosis.health import Operand
 from fp8d.torch._steps import OPERANDS
 
 if TYPE_CHECKING:

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import nn
 
-from fp8d.torch import _choice, _freezer, _health, _plot
-from fp8d.torch._binding import Binding
+from fp8d.torch._binding import freezer
+from fp8d.torch._binding.binding import Binding
+from fp8d.torch._conversion import choice
+from fp8d.torch._diagnosis import health, plot
+from fp8d.torch._diagnosis.health import Operand
 from fp8d.torch._experts.module import Experts
 from fp8d.torch._fusion import families, roles
-from fp8d.torch._health import Operand
-from fp8d.torch._modules import Converted, bindings_in
-from fp8d.torch._norm_mlp import NormMLP, is_fused
+from fp8d.torch._modules.linear import Converted, bindings_in
+from fp8d.torch._modules.norm_mlp import NormMLP, is_fused
 from fp8d.torch._steps import OPERANDS
 
 if TYPE_CHECKING:
@@ -61,7 +63,7 @@ class Report(Sequence[Row]):
 
     def __init__(self, rows: Sequence[Row], operands: Sequence[Operand], fp8_share: float) -> None:
         self._layers = [row.name for row in rows if row.recipe]
-        self._rows = sorted(rows, key=lambda row: -_health.damage(row.sqnr_db, row.flushed_share))
+        self._rows = sorted(rows, key=lambda row: -health.damage(row.sqnr_db, row.flushed_share))
         self.operands, self.fp8_share = operands, fp8_share
 
     def __getitem__(self, index: Any) -> Any:
@@ -87,7 +89,7 @@ class Report(Sequence[Row]):
     def plot(self) -> Figure:
         """Each operand's amax, SQNR and flushed share, by layer. It needs matplotlib."""
         layers = [*dict.fromkeys([*self._layers, *(each.layer for each in self.operands)])]
-        return _plot.plot(layers, self.operands)
+        return plot.plot(layers, self.operands)
 
 
 def _cell(field: str, value: object) -> str:
@@ -99,17 +101,17 @@ def report(model: nn.Module) -> Report:
 
     It waits for the GPU, and asks any server that runs layers.
     """
-    operands = _health.operands_of(bindings_in(model))
+    operands = health.operands_of(bindings_in(model))
     worst = {each.layer: each for each in reversed(operands) if each.sqnr_db is not None}
-    wide, fusions, counts = _choice.wide_by_default(model), dict(_fusions(model)), _counts(model)
+    wide, fusions, counts = choice.wide_by_default(model), dict(_fusions(model)), _counts(model)
 
     def row(name: str, layer: nn.Module) -> Row:
         if not isinstance(layer, Converted):
             unchosen = "a filter left it out, or it came after convert"
-            cause = _choice.obstacle(layer) or _choice.REFUSED.get(layer)
+            cause = choice.obstacle(layer) or choice.REFUSED.get(layer)
             return Row(name, reason=cause or wide.get(name, unchosen))
         binding = layer._binding
-        frozen = len(_freezer.frozen_weights(layer)) == len(binding.weight_names)
+        frozen = len(freezer.frozen_weights(layer)) == len(binding.weight_names)
         found: dict[str, Any] = {"frozen": frozen}
         found |= {key: counts[binding][key] for key in ("recasts", "clipped", "nonfinite")}
         if layer._wide_because:
@@ -124,7 +126,7 @@ def report(model: nn.Module) -> Report:
         where = "local" if binding.runs_locally(binding.device) else "server"
         return Row(name, binding.options["recipe"], where, fused, reason=reason, **found)
 
-    layers = dict(_choice.layers_in(model))
+    layers = dict(choice.layers_in(model))
     rows = [row(name, layer) for name, layer in layers.items()]
     in_fp8 = [layers[each.name] for each in rows if each.recipe not in (None, "bf16")]
     weights = {id(p): p.numel() for layer in in_fp8 for p in layer.parameters() if p.ndim >= 2}
@@ -144,7 +146,7 @@ def _why_not_frozen(layer: Converted) -> str:
         return (
             "not frozen: its weight is tied, an adapter's, has trained, has outliers or needs bf16"
         )
-    cause = _freezer.why_wide(layer, next(iter(binding.to_freeze)))
+    cause = freezer.why_wide(layer, next(iter(binding.to_freeze)))
     return f"not frozen: {cause or 'that happens in its next pass'}"
 
 

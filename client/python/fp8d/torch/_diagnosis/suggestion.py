@@ -11,12 +11,12 @@ import torch
 from torch import Tensor, nn
 
 import fp8d
-from fp8d.torch import _choice
+from fp8d.torch._conversion import choice
+from fp8d.torch._conversion.revert import disabled
+from fp8d.torch._diagnosis.trials import ExpertsTrial, LinearTrial
 from fp8d.torch._experts.variants import is_experts
 from fp8d.torch._local import engine
-from fp8d.torch._modules import Converted, bindings_in
-from fp8d.torch._revert import disabled
-from fp8d.torch._trials import ExpertsTrial, LinearTrial
+from fp8d.torch._modules.linear import Converted, bindings_in
 
 # The fastest first, as docs/benchmarks.md has them. The last is taken if no other will do.
 _BY_SPEED = ("delayed", "rowwise", "blockwise", "rowwise_with_gw_hp", "bf16")
@@ -65,19 +65,17 @@ def suggest_recipes(
 
 
 def _layers_of(model: nn.Module) -> dict[str, nn.Module]:
-    layers = dict(_choice.layers_in(model))
+    layers = dict(choice.layers_in(model))
     if bindings_in(model):
         return {name: layer for name, layer in layers.items() if isinstance(layer, Converted)}
-    wide = _choice.wide_by_default(model)
-    return {
-        n: layer for n, layer in layers.items() if n not in wide and not _choice.obstacle(layer)
-    }
+    wide = choice.wide_by_default(model)
+    return {n: layer for n, layer in layers.items() if n not in wide and not choice.obstacle(layer)}
 
 
 def _recipes_for(layer: nn.Module, device: torch.device) -> list[str]:
     engine.check(device, "bf16")
     if is_experts(layer):
-        runs = (r for r in _BY_SPEED if not _choice.why_experts_stay_wide(layer, r, "local"))
+        runs = (r for r in _BY_SPEED if not choice.why_experts_stay_wide(layer, r, "local"))
         return [*runs, "bf16"]
     found = []
     for recipe in _BY_SPEED:

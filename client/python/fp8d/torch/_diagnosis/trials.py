@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8d.torch._convert import convert
+from fp8d.torch._conversion.convert import convert
 from fp8d.torch._steps import STACKS
 
 

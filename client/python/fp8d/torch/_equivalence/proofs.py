@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fp8d.torch._interception import is_library_code
+from fp8d.torch._equivalence.interception import is_library_code
 
 
 class Norm(NamedTuple):

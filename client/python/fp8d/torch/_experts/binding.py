@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 import fp8d
-from fp8d.torch._binding import Binding
+from fp8d.torch._binding.binding import Binding
+from fp8d.torch._binding.group import LayerGroup
+from fp8d.torch._equivalence.operands import unsupported_feature
+from fp8d.torch._equivalence.proofs import ACTIVATION_NAMES
 from fp8d.torch._experts import variants
-from fp8d.torch._frozen import FrozenWeight
-from fp8d.torch._fusion.proofs import ACTIVATION_NAMES
-from fp8d.torch._group import LayerGroup
-from fp8d.torch._operands import unsupported_feature
+from fp8d.torch._frozen.weight import FrozenWeight
 from fp8d.torch._steps import STACKS, layers_by_table
 
 if TYPE_CHECKING:

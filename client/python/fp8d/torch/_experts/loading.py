@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fp8d.torch._experts import variants
-from fp8d.torch._frozen import BLOCK, FrozenWeight, Stored
+from fp8d.torch._frozen.stored_scales import Unread, take_scales
+from fp8d.torch._frozen.weight import BLOCK, FrozenWeight, Stored
 from fp8d.torch._steps import STACKS
-from fp8d.torch._stored_scales import Unread, take_scales
 
 _EXPERTS_WEIGHT = re.compile(r"\.(\d+)\.\w+\.weight$")
 

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from fp8d.torch import _freezer
+from fp8d.torch._binding import freezer
 from fp8d.torch._experts import variants
 from fp8d.torch._experts.binding import ADDS_TO_FROZEN, ExpertsBinding, warn_of_wide_pass
-from fp8d.torch._frozen import FrozenWeight
-from fp8d.torch._modules import Converted
+from fp8d.torch._frozen.weight import FrozenWeight
+from fp8d.torch._modules.linear import Converted
 
 
 class Experts(Converted):
@@ -30,7 +30,7 @@ class Experts(Converted):
                 # peft parametrizes the stacks for each pass.
                 binding.note_adapter(parametrize.is_parametrized(self))
                 if binding.to_freeze:
-                    _freezer.settle(binding)
+                    freezer.settle(binding)
             stacks = self._present(self.gate_up_proj), self._present(self.down_proj)
             if not (cause := binding.why_wide(self, stacks, hidden_states.device)):
                 return binding.run(hidden_states, top_k_index, top_k_weights, stacks, self.training)
@@ -42,7 +42,7 @@ class Experts(Converted):
 
     def why_wide(self) -> str | None:
         """Why the kernels could not compute it as it is now."""
-        if self._binding.has_adapter and _freezer.frozen_weights(self):
+        if self._binding.has_adapter and freezer.frozen_weights(self):
             return ADDS_TO_FROZEN
         return self._binding.why_wide(self, variants.stacks_of(self), self._binding.device)
 
@@ -51,17 +51,17 @@ class Experts(Converted):
 
     def _present(self, stack: Any) -> Any:
         is_changed = type(stack) is FrozenWeight and not stack.has_bytes()
-        return _freezer.values_of(self, stack) if is_changed else stack
+        return freezer.values_of(self, stack) if is_changed else stack
 
     def _widened(self) -> Any:
         """As the plain forward is to see it. That would widen a frozen stack for each expert."""
         if not torch.compiler.is_compiling():
-            _freezer.frozen_weights(self)
+            freezer.frozen_weights(self)
         parameters: dict[str, Any] = self._parameters
         frozen = {name: p for name, p in parameters.items() if type(p) is FrozenWeight}
         if not frozen:
             return self
-        return _Overlay(self, {name: _freezer.values_of(self, p) for name, p in frozen.items()})
+        return _Overlay(self, {name: freezer.values_of(self, p) for name, p in frozen.items()})
 
 
 class _Overlay:

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 import fp8d
-from fp8d.torch._fusion import proofs
-from fp8d.torch._interception import has_global_hooks, interception, is_library_code
+from fp8d.torch._equivalence import proofs
+from fp8d.torch._equivalence.interception import has_global_hooks, interception, is_library_code
 from fp8d.torch._local import engine
 from fp8d.torch._steps import STACKS
 

@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 from torch import Tensor
 
-from fp8d.torch._frozen import BLOCK
+from fp8d.torch._frozen.weight import BLOCK
 
 # All of these multiply the stored values.
 SCALES = ("weight_scale", "weight_scale_inv")

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fp8d.torch._frozen import FrozenWeight
+from fp8d.torch._frozen.weight import FrozenWeight
 
 
 class WideCopy(Tensor):

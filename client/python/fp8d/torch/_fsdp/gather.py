@@ -14,8 +14,8 @@ from fp8d.torch._local.gathered import GatheredWeight
 from fp8d.torch._ranks import Group, is_sharded, shared_scales
 
 if TYPE_CHECKING:
-    from fp8d.torch._binding import Binding
-    from fp8d.torch._group import LayerGroup
+    from fp8d.torch._binding.binding import Binding
+    from fp8d.torch._binding.group import LayerGroup
 
 
 def precompute(layers: LayerGroup) -> None:

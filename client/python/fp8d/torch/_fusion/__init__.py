@@ -6,7 +6,6 @@ a chain of those runs as one block of the engine once its result is needed. A ch
 fused is simply called. Each call looks for changes, after which all this is decided anew.
 
     families           which classes are run in this way
-    proofs             what a norm, an activation or a RoPE function computes
     lora               which adapters a block can compute
     roles              what becomes of each child, or why it runs unfused
     deferred           the values, and the blocks that compute them
@@ -16,5 +15,5 @@ fused is simply called. Each call looks for changes, after which all this is dec
     transformer_layer  keeps the stand-ins up to date, and runs the layer with them
     classes            what `convert` gives to the modules
 
-Only the first four may be imported where the package fp8d_engine is missing.
+Only the first three may be imported where the package fp8d_engine is missing.
 """

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from fp8d.torch._fusion import deferred, families, proofs, roles, transformer_layer
-from fp8d.torch._interception import is_library_code
-from fp8d.torch._modules import bindings_in, set_class
-from fp8d.torch._operands import unsupported_feature
+from fp8d.torch._equivalence import proofs
+from fp8d.torch._equivalence.interception import is_library_code
+from fp8d.torch._equivalence.operands import unsupported_feature
+from fp8d.torch._fusion import deferred, families, roles, transformer_layer
+from fp8d.torch._modules.linear import bindings_in, set_class
 
 # It gets the module, its plain class, and the call's arguments.
 _Forward = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fp8d.torch._binding import Binding
-from fp8d.torch._fusion import proofs
+from fp8d.torch._binding.binding import Binding
+from fp8d.torch._equivalence import proofs
 from fp8d.torch._fusion.tape import RECORDER
 from fp8d.torch._local.runner import LocalRunner
-from fp8d.torch._modules import output_type
+from fp8d.torch._modules.linear import output_type
 
 _MAX_BLOCKS = 64
 _PLAIN_TYPES = (Tensor, nn.Parameter)

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from fp8d.torch._fusion import proofs
-from fp8d.torch._interception import interception, is_library_code
+from fp8d.torch._equivalence import proofs
+from fp8d.torch._equivalence.interception import interception, is_library_code
 
 
 class Lora(NamedTuple):

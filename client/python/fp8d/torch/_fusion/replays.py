@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8d.torch._frozen import FrozenWeight
+from fp8d.torch._frozen.weight import FrozenWeight
 from fp8d.torch._fusion import tape
 from fp8d.torch._local.engine import tensor_guards
-from fp8d.torch._modules import output_type
+from fp8d.torch._modules.linear import output_type
 
 # A few suffice for training, its reentrant checkpoints and evaluation.
 _MAX_FORMS = 4

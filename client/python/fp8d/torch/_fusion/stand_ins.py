@@ -11,12 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8d.torch._fusion import deferred, families, proofs
+from fp8d.torch._equivalence import proofs
+from fp8d.torch._equivalence.interception import interception, is_library_code
+from fp8d.torch._fusion import deferred, families
 from fp8d.torch._fusion.deferred import Adapter, Step, computed, is_plain
 from fp8d.torch._fusion.lora import Lora
 from fp8d.torch._fusion.roles import Kind, Scope, records_weights
 from fp8d.torch._fusion.tape import RECORDER
-from fp8d.torch._interception import interception, is_library_code
 from fp8d.torch._local import rope
 
 # Stand-ins serve every call and every thread, so a call's own state is here.

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fp8d.torch._fusion import deferred, families, lora, proofs, roles
+from fp8d.torch._equivalence import proofs
+from fp8d.torch._equivalence.interception import is_library_code
+from fp8d.torch._fusion import deferred, families, lora, roles
 from fp8d.torch._fusion.replays import Replays
 from fp8d.torch._fusion.snapshot import Snapshot
 from fp8d.torch._fusion.stand_ins import BLOCKS, View, stand_ins_of
-from fp8d.torch._interception import is_library_code
 
 _MAX_PASSES_IN_FLIGHT = 64
 

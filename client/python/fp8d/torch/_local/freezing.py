@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 import fp8d_engine
-from fp8d.torch._frozen import Stored
+from fp8d.torch._frozen.weight import Stored
 from fp8d.torch._local import engine
 from fp8d.torch._local.engine import to_dlpack
 

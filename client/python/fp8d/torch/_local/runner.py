@@ -11,6 +11,7 @@ from torch import Tensor
 
 import fp8d
 import fp8d_engine
+from fp8d.torch._equivalence.operands import why_unusable
 from fp8d.torch._keys import Keyed
 from fp8d.torch._local import engine, function, traced
 from fp8d.torch._local.engine import memory_of
@@ -18,7 +19,6 @@ from fp8d.torch._local.gathered import GatheredWeight
 from fp8d.torch._local.plan import Buffers, Phase, Plan
 from fp8d.torch._local.scaling import LocalScaling
 from fp8d.torch._local.signature import signature_of
-from fp8d.torch._operands import why_unusable
 from fp8d.torch._ranks import note_data_parallel
 from fp8d.torch._steps import OPERANDS, delayed_operands
 

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 import fp8d
-from fp8d.torch import _freezer, _wide
-from fp8d.torch._binding import Binding
-from fp8d.torch._frozen import FrozenWeight
+from fp8d.torch._binding import freezer, wide
+from fp8d.torch._binding.binding import Binding
+from fp8d.torch._equivalence.interception import is_library_code
+from fp8d.torch._frozen.weight import FrozenWeight
+from fp8d.torch._frozen.wide_copy import WideCopy
 from fp8d.torch._fsdp import shard
-from fp8d.torch._interception import is_library_code
-from fp8d.torch._wide_copy import WideCopy
 
 # Where accelerate's hooks keep a module's `forward`, and where they leave it when they go.
 FORWARD_ATTRIBUTES = ("_old_forward", "forward")
-_OURS = ("_binding", "_plain_class", _wide.ATTRIBUTE)
+_OURS = ("_binding", "_plain_class", wide.ATTRIBUTE)
 _ADDMM = torch._C._VariableFunctions.addmm
 
 
@@ -69,19 +69,19 @@ class Converted(nn.Module):
         """The weight as [N, K] and the bias; or a frozen one's bytes, the bias and the scales."""
         binding = self._binding
         if binding.to_freeze and not torch.compiler.is_compiling():
-            _freezer.settle(binding)
+            freezer.settle(binding)
         weight: Any = self.weight
         if type(weight) is FrozenWeight:
             if weight.has_bytes(binding.transposed):
                 return weight.stored.payload, self.bias, weight.stored.scale_inv
-            weight = _freezer.values_of(self, weight)
+            weight = freezer.values_of(self, weight)
         return weight.t() if binding.transposed else weight, self.bias
 
     def _run_wide(self, x: Tensor) -> Tensor:
         if not torch.compiler.is_compiling():
-            _freezer.frozen_weights(self)
+            freezer.frozen_weights(self)
         elif type(weight := self.weight) is FrozenWeight:  # The compiler cannot trace one.
-            values = _freezer.values_of(self, weight)
+            values = freezer.values_of(self, weight)
             return nn.functional.linear(
                 x, values.t() if self._binding.transposed else values, self.bias
             )
@@ -91,7 +91,7 @@ class Converted(nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         binding = self._binding
         moved: dict[str, Any] = {
-            name: _freezer.moved(getattr(self, name), fn) for name in _freezer.frozen_weights(self)
+            name: freezer.moved(getattr(self, name), fn) for name in freezer.frozen_weights(self)
         }
         self._parameters.update(dict.fromkeys(moved))
         try:
@@ -105,19 +105,19 @@ class Converted(nn.Module):
     def _load_from_state_dict(
         self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
     ) -> None:
-        before = _freezer.frozen_weights(self)
+        before = freezer.frozen_weights(self)
         for stored in before.values():  # `after_load` decides whether a write makes it run wide.
             stored.on_write = None
         try:
             super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
         finally:
             for name in before | self._binding.to_freeze:
-                _freezer.after_load(self._binding, name, before.get(name))
+                freezer.after_load(self._binding, name, before.get(name))
         if gather := self._binding.gather:  # The tensors may be the shards' own, written in place.
             gather.reset()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        frozen = _freezer.frozen_weights(self)
+        frozen = freezer.frozen_weights(self)
         super()._save_to_state_dict(destination, prefix, keep_vars)
         if self._binding.gather and not keep_vars:
             destination[f"{prefix}weight"] = shard.plain(destination[f"{prefix}weight"])

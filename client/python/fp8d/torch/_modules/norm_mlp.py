@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from fp8d.torch._binding import BlockBinding
-from fp8d.torch._interception import has_global_hooks, interception
-from fp8d.torch._modules import Linear, output_type
+from fp8d.torch._binding.binding import BlockBinding
+from fp8d.torch._equivalence.interception import has_global_hooks, interception
+from fp8d.torch._modules.linear import Linear, output_type
 
 _PLAIN_NORM = nn.RMSNorm.forward
 
@@ -22,6 +22,8 @@ class NormMLP(nn.Module):
     Once `convert` has taken both layers, the norms and the activation are fused into their casts.
     A call in which a part has a hook, or is no longer what it was, runs the parts one by one.
     """
+
+    _binding: BlockBinding | None = None
 
     def __init__(
         self,
@@ -38,7 +40,6 @@ class NormMLP(nn.Module):
         self.gate_up = nn.Linear(width, 2 * hidden, False, device, dtype)
         self.down = nn.Linear(hidden, width, False, device, dtype)
         self.post_norm = nn.RMSNorm(width, eps, device=device, dtype=dtype) if post_norm else None
-        self._binding: BlockBinding | None = None
 
     def forward(self, x: Tensor) -> Tensor:
         norm, gate_up, down, post_norm = self.norm, self.gate_up, self.down, self.post_norm

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 
 import fp8d
-from fp8d.torch._operands import why_unusable
+from fp8d.torch._equivalence.operands import why_unusable
 from fp8d.torch._ranks import is_sharded
 from fp8d.torch._steps import delayed_operands
 
 if TYPE_CHECKING:
-    from fp8d.torch._binding import Binding
+    from fp8d.torch._binding.binding import Binding
 
 # A weight as [N, K], a bias, and the scale of a weight that is FP8 already.
 Weights = tuple[Tensor, Tensor | None, float | None]

@@ -1,0 +1,1 @@
+"""Takes a model into FP8, and out again."""

@@ -1,0 +1,1 @@
+"""Weights that need no gradient, kept as FP8 alone."""
