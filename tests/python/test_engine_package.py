@@ -84,8 +84,9 @@ def assert_gives_the_servers_bits(shared_server, tmp_path):
     pytest.importorskip("torch")
 
     def check(site, *modules):
-        # The number of threads decides a product's last bits.
-        environment = {k: v for k, v in os.environ.items() if k.endswith("_NUM_THREADS")}
+        # The number of threads and OpenBLAS's choice of kernels decide a product's last bits.
+        shared = re.compile(r"OPENBLAS_.*|.*_NUM_THREADS")
+        environment = {k: v for k, v in os.environ.items() if shared.fullmatch(k)}
         environment["PYTHONPATH"] = str(ROOT / "client/python")
         command = [sys.executable, "-c", PROGRAM, site, shared_server("cpu").address, *modules]
         assert run(*command, cwd=tmp_path, env=environment) == "[True, True, True]\n"

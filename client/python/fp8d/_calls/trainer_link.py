@@ -19,7 +19,7 @@ from fp8d._recovery.server_slots import Amax, ServerSlots, merge_open_amaxes
 from fp8d._recovery.session_failover import SessionFailover
 from fp8d._recovery.step_ledger import Seen
 from fp8d._transport.retrying_channel import Server
-from fp8d._transport.scope import within
+from fp8d._transport.scope import deadline
 from fp8d.v1 import session_pb2, tensor_pb2
 
 _EXPORT_SECONDS = 1.0
@@ -100,10 +100,8 @@ class TrainerLink:
             and not self.log.fault
             and not failover.displaced
         ):
-            server, session_id = failover.binding.server, failover.session.id
-            with contextlib.suppress(Error):
-                saved = within(_EXPORT_SECONDS, lambda: server.export(session_id, for_move=False))
-                self.learn(saved)
+            with contextlib.suppress(Error), deadline(_EXPORT_SECONDS):
+                self.learn(failover.binding.server.export(failover.session.id, for_move=False))
         state = self._committed_state()
         merge_open_amaxes(state["slots"], self.trainer.open_amaxes())
         message = scaling_state.from_dict(state)
@@ -199,10 +197,8 @@ def load_state(
         lease_seconds=request.lease_seconds,
         device=request.device,
     )
-    with contextlib.suppress(UnavailableError, DeadlineExceededError):
-        server, session = within(
-            _IMPORT_SECONDS, open_session, failover.servers, request, failover.binding.server
-        )
+    with contextlib.suppress(UnavailableError, DeadlineExceededError), deadline(_IMPORT_SECONDS):
+        server, session = open_session(failover.servers, request, failover.binding.server)
     try:
         link.load(scaling_state.to_dict(request.state))
     except BaseException:

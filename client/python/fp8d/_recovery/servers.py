@@ -18,7 +18,7 @@ from fp8d._transport.connection import Connection
 from fp8d._transport.credentials import Metadata
 from fp8d._transport.retry_budget import RetryBudget
 from fp8d._transport.retrying_channel import Server
-from fp8d._transport.scope import current_scope, within
+from fp8d._transport.scope import current_scope, deadline
 from fp8d._transport.settings import Settings
 from fp8d._transport.stripes import Stripes
 from fp8d.v1 import service_pb2
@@ -66,16 +66,13 @@ class Servers:
         """The best server of a new client. It waits `wait` seconds for any to answer."""
         seconds = wait or self.settings.timeout or _HANDSHAKE_SECONDS
         budget = RetryBudget(wait)
-
-        def await_any() -> Server:
-            while True:
-                survey = self.survey(_PROBE_SECONDS if self.several else seconds)
-                if survey.servers:
-                    return (survey.with_room() or survey.servers)[0]
-                budget.await_server(describe_outage(survey.faults))
-
         try:
-            return within(seconds, await_any)
+            with deadline(seconds):
+                while True:
+                    survey = self.survey(_PROBE_SECONDS if self.several else seconds)
+                    if survey.servers:
+                        return (survey.with_room() or survey.servers)[0]
+                    budget.await_server(describe_outage(survey.faults))
         except DeadlineExceededError:
             address = self.settings.address
             raise UnavailableError(f"no server answered at {address} in {seconds} s") from None
