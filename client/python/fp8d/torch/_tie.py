@@ -16,7 +16,7 @@ import fp8d
 from fp8d.torch import _ranks
 from fp8d.torch._binding.group import LayerGroup
 from fp8d.torch._fsdp import gather
-from fp8d.torch._modules.linear import bindings_in
+from fp8d.torch._modules.converted import bindings_in
 from fp8d.torch._modules.norm_mlp import fuse_blocks
 from fp8d.torch._steps import OPERANDS, OPTIMIZER_KEY, was_skipped
 

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from fp8d.torch._experts import variants
-from fp8d.torch._modules.linear import FORWARD_ATTRIBUTES, Converted, is_own_forward
+from fp8d.torch._modules.converted import FORWARD_ATTRIBUTES, Converted, is_own_forward
 
 _HEADS = {"lm_head", "embed_out", "classifier", "score", "qa_outputs", "head"}
 # A `gate` beside no experts is a SwiGLU's.

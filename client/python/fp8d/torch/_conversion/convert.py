@@ -24,7 +24,8 @@ from fp8d.torch._experts.variants import is_experts
 from fp8d.torch._frozen.weight import FrozenWeight
 from fp8d.torch._fsdp.gather import Gather
 from fp8d.torch._local import engine
-from fp8d.torch._modules.linear import Converted, bindings_in, converted_class, set_class
+from fp8d.torch._modules.converted import Converted, bindings_in, set_class
+from fp8d.torch._modules.linear import converted_class
 from fp8d.torch._modules.norm_mlp import fuse_blocks
 from fp8d.torch._ranks import is_sharded
 

@@ -12,7 +12,7 @@ import fp8d
 from fp8d.torch._binding.freezer import frozen_weights
 from fp8d.torch._binding.wide import set_wide
 from fp8d.torch._conversion.convert import keep_unfused
-from fp8d.torch._modules.linear import Converted, bindings_in, make_plain, set_class
+from fp8d.torch._modules.converted import Converted, bindings_in, make_plain, set_class
 from fp8d.torch._modules.norm_mlp import NormMLP
 
 _Model = TypeVar("_Model", bound=nn.Module)

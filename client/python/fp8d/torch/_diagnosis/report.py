@@ -17,7 +17,7 @@ from fp8d.torch._diagnosis import health, plot
 from fp8d.torch._diagnosis.health import Operand
 from fp8d.torch._experts.module import Experts
 from fp8d.torch._fusion import families, roles
-from fp8d.torch._modules.linear import Converted, bindings_in
+from fp8d.torch._modules.converted import Converted, bindings_in
 from fp8d.torch._modules.norm_mlp import NormMLP, is_fused
 from fp8d.torch._steps import OPERANDS
 

@@ -16,7 +16,7 @@ from fp8d.torch._conversion.revert import disabled
 from fp8d.torch._diagnosis.trials import ExpertsTrial, LinearTrial
 from fp8d.torch._experts.variants import is_experts
 from fp8d.torch._local import engine
-from fp8d.torch._modules.linear import Converted, bindings_in
+from fp8d.torch._modules.converted import Converted, bindings_in
 
 # The fastest first, as docs/benchmarks.md has them. The last is taken if no other will do.
 _BY_SPEED = ("delayed", "rowwise", "blockwise", "rowwise_with_gw_hp", "bf16")

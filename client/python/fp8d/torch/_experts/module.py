@@ -13,7 +13,7 @@ from fp8d.torch._binding import freezer
 from fp8d.torch._experts import variants
 from fp8d.torch._experts.binding import ADDS_TO_FROZEN, ExpertsBinding, warn_of_wide_pass
 from fp8d.torch._frozen.weight import FrozenWeight
-from fp8d.torch._modules.linear import Converted
+from fp8d.torch._modules.converted import Converted
 
 
 class Experts(Converted):

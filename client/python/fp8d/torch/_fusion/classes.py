@@ -13,7 +13,7 @@ from fp8d.torch._equivalence import proofs
 from fp8d.torch._equivalence.interception import is_library_code
 from fp8d.torch._equivalence.operands import unsupported_feature
 from fp8d.torch._fusion import deferred, families, roles, transformer_layer
-from fp8d.torch._modules.linear import bindings_in, set_class
+from fp8d.torch._modules.converted import bindings_in, set_class
 
 # It gets the module, its plain class, and the call's arguments.
 _Forward = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], Any]

@@ -13,7 +13,7 @@ from fp8d.torch._binding.binding import Binding
 from fp8d.torch._equivalence import proofs
 from fp8d.torch._fusion.tape import RECORDER
 from fp8d.torch._local.runner import LocalRunner
-from fp8d.torch._modules.linear import output_type
+from fp8d.torch._modules.converted import output_type
 
 _MAX_BLOCKS = 64
 _PLAIN_TYPES = (Tensor, nn.Parameter)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fp8d.torch._frozen.weight import FrozenWeight
 from fp8d.torch._fusion import tape
 from fp8d.torch._local.engine import tensor_guards
-from fp8d.torch._modules.linear import output_type
+from fp8d.torch._modules.converted import output_type
 
 # A few suffice for training, its reentrant checkpoints and evaluation.
 _MAX_FORMS = 4

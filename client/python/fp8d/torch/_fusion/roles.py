@@ -14,7 +14,8 @@ from fp8d.torch._equivalence import proofs
 from fp8d.torch._equivalence.interception import has_global_hooks, interception, is_library_code
 from fp8d.torch._experts.variants import is_experts
 from fp8d.torch._fusion import families, lora
-from fp8d.torch._modules.linear import Converted, converted_class, is_patched
+from fp8d.torch._modules.converted import Converted
+from fp8d.torch._modules.linear import converted_class, is_patched
 
 if TYPE_CHECKING:
     from fp8d.torch._binding.binding import Binding

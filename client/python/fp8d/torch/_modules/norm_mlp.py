@@ -10,7 +10,8 @@ from torch.nn import functional
 
 from fp8d.torch._binding.binding import BlockBinding
 from fp8d.torch._equivalence.interception import has_global_hooks, interception
-from fp8d.torch._modules.linear import Linear, output_type
+from fp8d.torch._modules.converted import output_type
+from fp8d.torch._modules.linear import Linear
 
 _PLAIN_NORM = nn.RMSNorm.forward
 
