@@ -1,55 +1,22 @@
 """Ctrl-C at each point of a call where Python runs a signal's handler."""
 
-import contextvars
+import contextlib
 import itertools
-import sys
+import signal
 import threading
+from functools import partial
+from unittest import mock
 
 import pytest
 
 import fp8d
+from fp8d._transport.interrupts import interruptible
 from fp8d._transport.scope import current_scope
+from interrupting import MARKS, interrupted, on_another_thread
 from raw import eventually
 from reference import assert_identical, normal
 
-# The interpreter reports an exception in these and goes on, so they interrupt no call.
-FINALIZERS = {"__del__", "_remove", "weakref_cb"}
-
-pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-
-
-def interrupted(call, point):
-    """Raises at that function's start or return from C. Returns False if the call has fewer."""
-    seen = itertools.count()
-
-    def profile(frame, event, _):
-        skipped = event not in ("call", "c_return") or frame.f_code.co_name in FINALIZERS
-        if not skipped and next(seen) == point:
-            raise KeyboardInterrupt
-
-    def run():
-        try:
-            sys.setprofile(profile)
-            call()
-        except BaseException:
-            if next(seen) <= point:
-                raise
-        finally:
-            sys.setprofile(None)
-        assert current_scope().remaining() is None, f"point {point} leaves a deadline behind"
-
-    # Such a deadline would otherwise fail the tests that follow.
-    contextvars.copy_context().run(run)
-    return next(seen) > point
-
-
-def on_another_thread(call, point):
-    results = []
-    thread = threading.Thread(target=lambda: results.append(call()), daemon=True)
-    thread.start()
-    thread.join(30)
-    assert results, f"another thread fails or is stuck after point {point}"
-    return results[0]
+pytestmark = MARKS
 
 
 @pytest.mark.parametrize(
@@ -89,3 +56,109 @@ def test_a_client_of_several_servers_goes_on_finding_them(start_server, way):
             found = on_another_thread(visit, point)
             assert (found == first.id) == (way == "attach")
         assert point > 100
+
+
+def test_an_interrupted_recovery_is_finished_by_the_next_call(replica):
+    home, x = replica(), normal((16, 16))
+    with fp8d.connect(home.unix_address) as client, client.session() as session:
+        layer = session.linear("fc", x, recipe="tensorwise")
+        expected = layer.forward(x, keep=False).copy()
+        for point in itertools.count():
+            home.crash_and_restart()
+            if not interrupted(lambda: layer.forward(x, keep=False), point, "/failover.py"):
+                break
+            assert_identical(layer.forward(x, keep=False), expected, f"after point {point}")
+        assert point > 10
+
+
+def test_an_interrupted_wait_for_a_lock_leaves_it_to_its_holder():
+    def interrupt(*_):
+        timer.start()
+        raise KeyboardInterrupt
+
+    condition, held = threading.Condition(lock := threading.Lock()), []
+    timer = threading.Timer(0.05, lambda: (held.append(lock.locked()), lock.release()))
+    lock.acquire()
+    sender = threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGUSR1])
+    before = signal.signal(signal.SIGUSR1, interrupt)
+    try:
+        with pytest.raises(KeyboardInterrupt), interruptible:  # noqa: PT012
+            sender.start()
+            with condition:
+                pass
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    timer.join()
+    assert (held, lock.locked()) == ([True], False)
+
+
+def test_a_client_frees_its_session_where_no_thread_can_start(start_server):
+    server = start_server()
+    client = server.connect(transport="shared_memory")
+    client.quantize(normal(1 << 16))
+    assert [session.label for session in server.client.sessions()] == ["transfer"]
+    with mock.patch("threading.Thread.start", side_effect=RuntimeError("at shutdown")):
+        client.close()
+    assert not server.client.sessions()
+
+
+def test_a_deadline_ends_with_its_block():
+    def block():
+        with fp8d.deadline(60), fp8d.deadline(30):
+            assert 0 < current_scope().remaining() <= 30
+
+    assert next(point for point in itertools.count() if not interrupted(block, point)) > 10
+
+
+def test_a_deadline_can_be_entered_again():
+    limit = fp8d.deadline(60)
+    for _ in range(2):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(limit)
+            assert 0 < current_scope().remaining() <= 60
+        assert current_scope().remaining() is None
+
+
+def test_a_loaded_state_is_the_old_or_the_new(start_server):
+    with start_server().connect() as client, client.session() as session:
+        for point in itertools.count():
+            saved = session.state_dict()
+            step = session.step({"x": point + 1})
+            if not interrupted(partial(session.load_state_dict, saved), point):
+                break
+            assert session.step_number in (step - 1, step)
+            assert session.state_dict()["step"] == session.step_number
+        assert point > 100
+
+
+def test_a_dropped_session_can_be_left_at_exit(start_server):
+    client = start_server().client
+    for point in itertools.count():
+        with mock.patch("weakref.finalize") as finalize:
+            session = client.session()
+        if not interrupted(finalize.call_args.args[1], point):
+            break
+        on_another_thread(session._failover.stop_renewing, point)
+    assert point > 5
+
+
+def test_a_client_can_be_closed_again(start_server):
+    server = start_server()
+    for point in itertools.count():
+        client = server.connect()
+        client.quantize(normal(1 << 14))
+        if not interrupted(client.close, point):
+            break
+        on_another_thread(client.close, point)
+    assert point > 20
+
+
+def test_buffers_that_calls_gave_up_do_not_make_the_next_ones_larger(start_server):
+    server, x, kept = start_server(), normal(1 << 16), []
+    with server.connect() as client, client.session() as session:
+        for _ in range(6):
+            kept.append(session.quantize(x))
+            with server.paused(), pytest.raises(fp8d.DeadlineExceededError), fp8d.deadline(0.05):
+                session.quantize(x)
+        [arena] = session._failover.binding._buffers.arenas.values()
+        assert [buffer.size for buffer in arena._buffers] == [4 << 20] * len(kept)

@@ -142,10 +142,15 @@ class ScalingCalls(Endpoint):
 
     def _end_step(self, amaxes: Mapping[str, float] | None = None) -> None:
         """As `step`, but with a trainer it waits for neither the GPU nor the server."""
-        if self._link is None:
-            self.step(amaxes)
-        else:
+        if self._link:
             self._link.commit(amaxes or {})
+            return
+        try:
+            self.step(amaxes)
+        except BaseException as error:
+            # A training loop goes on with its next pass, and does not repeat this call.
+            self._failover.ledger.in_doubt = not isinstance(error, StaleStepError)
+            raise
 
     @recovering
     def _renew(self) -> int:

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from fp8d._calls.block import Block, Part
+from fp8d._calls.call_queue import run_whole
 from fp8d._calls.experts import Experts
 from fp8d._calls.linear import Linear, set_all_weights
 from fp8d._calls.scaling_calls import ScalingCalls
@@ -28,7 +29,8 @@ from fp8d._recovery.session_failover import SessionFailover
 from fp8d._recovery.weights import Weights
 from fp8d._tensors.enums import RECIPES, SCALINGS
 from fp8d._tensors.frameworks import NUMPY, Framework, TensorLike, framework_of
-from fp8d._transport.scope import within
+from fp8d._transport.retrying_channel import Server
+from fp8d._transport.scope import deadline
 from fp8d.v1 import layer_pb2, session_pb2
 
 # With a trainer, nothing waits long for a server that has stopped answering.
@@ -169,18 +171,24 @@ class Session(ScalingCalls):
             device=failover.session.device,
         )
         if link:
-            server, session = load_state(failover, link, request)
+            run_whole(lambda: self._go_on_in(*load_state(failover, link, request), request.state))
         else:
-            server, session = open_session(failover.servers, request, failover.binding.server)
+            opened = open_session(failover.servers, request, failover.binding.server)
+            run_whole(lambda: self._go_on_in(*opened, request.state))
+
+    def _go_on_in(
+        self, server: Server | None, session: session_pb2.Session, state: session_pb2.SessionState
+    ) -> None:
+        failover, link = self._failover, self._link
         self._leave()
         failover.replace(server or failover.binding.server, session)
         self._handles.clear()
-        seen = [(slot.name, slot.format, slot.open_amax) for slot in request.state.slots]
+        seen = [(slot.name, slot.format, slot.open_amax) for slot in state.slots]
         failover.ledger.record(session.step, seen)
         if server is None:
             failover.displace("no server has answered since the state was loaded")
         if link:
-            link.start(scaling_state.to_dict(request.state))
+            link.start(scaling_state.to_dict(state))
         elif self._backs_up:
             self._back_up()
         if self._keep_alive:
@@ -199,7 +207,8 @@ class Session(ScalingCalls):
             return
         self._link.close()
         try:
-            within(_DELETE_SECONDS, self._failover.delete)
+            with deadline(_DELETE_SECONDS):
+                self._failover.delete()
         except DeadlineExceededError:
             raise UnavailableError(f"the server at {self.address} did not answer") from None
 

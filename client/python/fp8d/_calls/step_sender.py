@@ -26,6 +26,7 @@ from fp8d._errors import (
 from fp8d._recovery.outage_log import OutageLog
 from fp8d._recovery.server_slots import ServerSlots
 from fp8d._recovery.session_failover import SessionFailover
+from fp8d._transport.interrupts import interruptible
 from fp8d._transport.scope import Cancellation, Scope, current_scope, expiry_after
 from fp8d.v1 import run_pb2, session_pb2
 
@@ -76,7 +77,8 @@ class StepSender:
         self._stop = Cancellation()
         self._thread = threading.Thread(target=self._loop, name="fp8d-steps", daemon=True)
         _RUNNING.add(self)
-        self._thread.start()
+        with interruptible:
+            self._thread.start()
 
     def wait(self, step: int) -> None:
         """Returns once the server has the steps before this one. Raises as a call would."""
@@ -87,7 +89,7 @@ class StepSender:
             current_scope().with_default(settings.timeout),
             expiry_after(settings.reconnect),
         )
-        self._nudged.set()
+        self._nudge()
         while not self._wait_for(step, _POLL_SECONDS):
             scope.remaining()
             if self._log.faults > faults and (fault := self._log.fault):
@@ -102,7 +104,7 @@ class StepSender:
             return True
         if self._log.fault or self._lagging or min(self._call_seconds) > _PROMPT_CALL_SECONDS:
             return False
-        self._nudged.set()
+        self._nudge()
         self._lagging = not self._wait_for(step, _BRIEF_SECONDS)
         return not self._lagging
 
@@ -128,14 +130,18 @@ class StepSender:
             if until_fault and self._log.fault:
                 return
             self.finish()
-            self._nudged.set()
+            self._nudge()
             self._thread.join(_POLL_SECONDS)
+
+    def _nudge(self) -> None:
+        with interruptible:
+            self._nudged.set()
 
     def _has_sent(self, step: int) -> bool:
         return self._sent_step >= step or self._deleted or self._stop.requested.is_set()
 
     def _wait_for(self, step: int, seconds: float) -> bool:
-        with self._progress:
+        with interruptible, self._progress:
             self._awaited = max(self._awaited, step)
             return self._progress.wait_for(lambda: self._has_sent(step), seconds)
 
@@ -162,7 +168,7 @@ class StepSender:
                 self._nudged.wait(min(_FIRST_PAUSE_SECONDS * 2**failures, _LAST_PAUSE_SECONDS))
                 self._nudged.clear()
                 failures = min(failures + 1, 16)
-        self._stop.requested.set()
+        self._stop.request()
         self._failover.unfollow(self._log)
 
     def _gather(self) -> None:

@@ -60,7 +60,8 @@ class Failover(abc.ABC):
         # Why the present server is of no more use; while it is set, no work starts.
         self._displaced: str | None = None
         self._saw_drain = False
-        self._relocating = threading.Lock()
+        # The ticket of the thread that is looking for the next server.
+        self._relocator: object = None
 
     def run(self, work: Callable[..., _Result], /, *args: Any, **kwargs: Any) -> _Result:
         """Does `work` under one deadline, and again from its start after each change of server."""
@@ -141,19 +142,20 @@ class Failover(abc.ABC):
     def _recover(self, budget: RetryBudget) -> None:
         """Returns once this thread or another has found a server."""
         while (fault := self._displaced) is not None:
-            if self._relocating.acquire(blocking=False):
-                try:
-                    with self._lock:
-                        cause, working = self._displaced, bool(self._working)
-                    if cause is None:
-                        return
-                    if not working:
+            ticket = object()
+            try:
+                with self._lock:
+                    if self._relocator is None and not self._working:
+                        self._relocator = ticket
+                if self._relocator is ticket:
+                    if (cause := self._displaced) is not None:
                         self._relocate(cause)
-                        return
-                except UnavailableError as error:
-                    fault = str(error)
-                finally:
-                    self._relocating.release()
+                    return
+            except UnavailableError as error:
+                fault = str(error)
+            finally:
+                if self._relocator is ticket:
+                    self._relocator = None
             budget.await_server(fault)
 
 

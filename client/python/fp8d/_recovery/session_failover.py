@@ -59,9 +59,12 @@ class SessionFailover(SessionLocator):
             self._link = None
 
     def drain(self) -> None:
-        """Waits until the server has a trainer's steps. Not within `run`, which they may need."""
+        """Waits until this holder and the server are in the same step. Not within `run`."""
         if link := self._link:
             link.drain()
+        elif self.ledger.in_doubt:
+            self.ledger.enter(self.call(session_pb2.RenewSessionRequest()).session.step)
+            self.ledger.in_doubt = False
 
     def record(self, step: int, observations: Sequence[Seen]) -> None:
         """Notes amaxes that the server has merged into that step."""
@@ -71,7 +74,7 @@ class SessionFailover(SessionLocator):
 
     def keep_alive(self, holder: object) -> None:
         """Renews the lease until `leave`, or until `holder` is dropped."""
-        weakref.finalize(holder, self._lease.requested.set)
+        weakref.finalize(holder, self._lease.request)
         period = lease.period_of(self.session)
         # A lone server with a store keeps the session by itself.
         needs_help = self.servers.several or not self.binding.server.info.stores_sessions

@@ -28,10 +28,11 @@ class StepLedger:
     Attributes:
         step: The open step, as the holder knows it.
         drops: Handles for a later call to free. Finalizers add to it, so it has no lock.
+        in_doubt: Whether the server may have committed `step`, in a call that was given up.
     """
 
     def __init__(self, step: int) -> None:
-        self.step = step
+        self.step, self.in_doubt = step, False
         self.drops: deque[str] = deque()
         self._lock = threading.Lock()
         self._amaxes: dict[str, float] = {}

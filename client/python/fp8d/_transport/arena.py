@@ -15,6 +15,7 @@ import numpy as np
 from fp8d._errors import ResourceExhaustedError, TransportError
 from fp8d._tensors.frameworks import NUMPY, Framework
 from fp8d._tensors.types import DType, HostTensor, Shape, Tensor, TorchTensor, torch_type
+from fp8d._transport.interrupts import interruptible
 from fp8d._transport.mapping import Mapper, Mapping
 from fp8d.v1.buffer_pb2 import CreateBufferResponse
 
@@ -144,10 +145,10 @@ class Arena:
                 usable = buffer.free_bytes >= sizes[0] and not buffer.retired
                 if usable and (extents := buffer.claim(sizes)):
                     return extents
-            held = sum(buffer.size for buffer in self._buffers)
+            held = sum(buffer.size for buffer in self._buffers if not buffer.retired)
         buffer = self._create(sizes[0], held)
         extents = buffer.claim(sizes)
-        with self._lock:
+        with self._lock, interruptible:
             self._replace([*self._buffers, buffer])
             if not self._trimming:
                 threading.Thread(target=self._trim_when_idle, name="fp8d-trim", daemon=True).start()

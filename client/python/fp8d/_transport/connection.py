@@ -26,7 +26,7 @@ from fp8d._transport.addresses import Target
 from fp8d._transport.credentials import Metadata
 from fp8d._transport.interrupts import interruptible, uninterrupted
 from fp8d._transport.retry_budget import RetryBudget
-from fp8d._transport.scope import Scope, current_scope, within
+from fp8d._transport.scope import Scope, current_scope, deadline, expiry_after
 from fp8d._transport.settings import Settings
 from fp8d.v1 import service_pb2, service_pb2_grpc
 
@@ -107,6 +107,8 @@ class Connection:
     def start(self, request: Message, metadata: Metadata, seconds: float) -> Callable[[], Any]:
         """Makes one attempt, in the background; returns the function that awaits its answer."""
         try:
+            # Ctrl-C could come after gRPC has counted the future, and before it has started the
+            # thread that serves the channel's futures. Then none of them would ever end.
             rpc, headers = self._rpc(type(request)), self._credentials.metadata + metadata
             with interruptible:
                 future = uninterrupted(lambda: rpc.future(request, seconds, headers)).result()
@@ -125,8 +127,8 @@ class Connection:
                 self._check_open()
                 fault = self._fault(error)
                 if isinstance(fault, UnauthenticatedError) and self._credentials.reload_token():
-                    with contextlib.suppress(UnauthenticatedError):
-                        return within(seconds, self.call, request, metadata)
+                    with deadline(seconds), contextlib.suppress(UnauthenticatedError):
+                        return self.call(request, metadata)
                     fault = UnavailableError(f"the server at {self.address} refuses: {fault}")
                 raise fault from None
             self._credentials.accepted = True
@@ -143,28 +145,28 @@ class Connection:
         if self._settings.forked:
             return
 
-        def send() -> None:
-            with contextlib.suppress(ValueError, ClosedError):
-                metadata = self._credentials.metadata
-                futures = [
-                    self._rpc(type(request)).future(request, _RELEASE_SECONDS, metadata)
-                    for request in requests
-                ]
-                for future in futures:
-                    with contextlib.suppress(grpc.FutureCancelledError):
-                        future.exception()
+        def send(seconds: float) -> None:
+            scope = Scope(expiry_after(seconds), None)
+            for request in requests:
+                with contextlib.suppress(Error):
+                    self._attempt(type(request), request, scope, self._credentials.metadata)
 
-        # RuntimeError: an interpreter that is exiting starts no thread.
-        with contextlib.suppress(RuntimeError, CancelledError, DeadlineExceededError, TimeoutError):
-            sent = uninterrupted(send)
+        try:
+            sent = uninterrupted(lambda: send(_RELEASE_SECONDS))
+        except RuntimeError:  # Python 3.12.2, for one, starts no thread in `atexit`.
+            send(_RELEASE_WAIT_SECONDS)
+            return
+        with contextlib.suppress(CancelledError, DeadlineExceededError, TimeoutError):
+            seconds = current_scope().limited_to(_RELEASE_WAIT_SECONDS).remaining()
             with interruptible:
-                sent.exception(current_scope().limited_to(_RELEASE_WAIT_SECONDS).remaining())
+                sent.exception(seconds)
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        for channel in self._opened:
-            channel.close()
+        with interruptible:
+            for channel in self._opened:
+                channel.close()
 
     def _rpc(self, method: type | RawMethod) -> Any:
         number = method.channel if isinstance(method, RawMethod) else 0
@@ -192,7 +194,7 @@ class Connection:
         ]
         if self._target.authority:
             options.append(("grpc.default_authority", self._target.authority))
-        with self._lock:
+        with self._lock, interruptible:
             self._check_open()
             credentials, found = self._credentials.channel, self._channels.get(number)
             if found and found.credentials is credentials:

@@ -6,11 +6,16 @@ import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
 from types import TracebackType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 
 _ENTER, _EXIT = threading.Condition.__enter__.__code__, threading.Condition.__exit__.__code__
+_MANAGER = contextlib._GeneratorContextManager
+_AROUND_GENERATOR = _MANAGER.__enter__.__code__, _MANAGER.__exit__.__code__
+_PLAIN_LOCK = type(threading.Lock())
+# Far longer than any thread holds one of these locks.
+_HOLD_SECONDS = 0.5
 
 
 class _Interruptible:
@@ -19,6 +24,12 @@ class _Interruptible:
     They lock by `with condition`, whose two methods are written in Python. An exception there,
     after the first has locked or before the second has unlocked, leaves the lock held. gRPC's
     native code runs no handlers, so a signal that arrives in it is often handled just there.
+
+    An exception in `Condition.wait` can instead leave the lock free. The block's exit then hides
+    that exception behind a RuntimeError.
+
+    gRPC also holds a global lock in a `contextmanager`. If that is interrupted, its generator keeps
+    the lock for as long as the exception lives, and an interactive interpreter keeps the last one.
     """
 
     def __enter__(self) -> None:
@@ -33,28 +44,53 @@ class _Interruptible:
             if code is (_EXIT if at_start else _ENTER):
                 # Blocks may nest, and a second release could be of another thread's hold.
                 vars(error)["fp8d_unlocked"] = True
-                with contextlib.suppress(RuntimeError):
-                    frame.f_locals["self"].release()
+                _unlock(frame.f_locals["self"])
+            elif code is _EXIT and isinstance(error, RuntimeError) and error.__context__:
+                raise error.__context__ from None
+            elif code in _AROUND_GENERATOR:
+                frame.f_locals["self"].gen.close()
+
+
+def _unlock(condition: Any) -> None:
+    """The exception may have come while this thread was still waiting for the lock."""
+    # Only an RLock knows its owner. Another thread's hold ends in this time, and ours does not.
+    if isinstance(condition._lock, _PLAIN_LOCK):
+        condition.acquire(timeout=_HOLD_SECONDS)
+    with contextlib.suppress(RuntimeError):
+        condition.release()
 
 
 interruptible = _Interruptible()
 
 
 def uninterrupted(work: Callable[[], _Result]) -> Future[_Result]:
-    """Starts `work` on a thread of its own, where no signal's handler runs.
-
-    The main thread starts gRPC's futures so. An exception there can come after gRPC has counted
-    the future and before it has started the thread that serves the channel's futures. Then none
-    of them would ever end, not even at its deadline.
-    """
+    """Starts `work` on a thread of its own, where no signal's handler runs."""
     outcome: Future[_Result] = Future()
+    _start(work, outcome)
+    return outcome
 
+
+def all_or_nothing(work: Callable[[], _Result]) -> _Result:
+    """Ctrl-C takes effect before `work` starts, or when it has ended. A second one does at once."""
+    outcome: Future[_Result] = Future()
+    try:
+        _start(work, outcome)
+        with interruptible:
+            return outcome.result()
+    except BaseException:
+        with interruptible:
+            if not outcome.cancel():
+                outcome.exception()
+        raise
+
+
+def _start(work: Callable[[], _Result], outcome: Future[_Result]) -> None:
     def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
+        if outcome.set_running_or_notify_cancel():
+            try:
+                outcome.set_result(work())
+            except BaseException as error:
+                outcome.set_exception(error)
 
     with interruptible:
         threading.Thread(target=run, name="fp8d-uninterrupted", daemon=True).start()
-    return outcome

@@ -6,6 +6,7 @@ from concurrent.futures import CancelledError
 from functools import partial
 
 from fp8d._errors import ClosedError, Error, NotFoundError
+from fp8d._transport.interrupts import interruptible
 from fp8d._transport.retrying_channel import RetryingChannel
 from fp8d._transport.scope import Cancellation, Scope, expiry_after
 from fp8d.v1 import session_pb2
@@ -44,7 +45,8 @@ def repeat(
         at_end()
 
     thread = threading.Thread(target=loop, name="fp8d-lease", daemon=True)
-    thread.start()
+    with interruptible:
+        thread.start()
     return thread
 
 

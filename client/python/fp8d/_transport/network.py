@@ -95,7 +95,7 @@ class Network:
         session_id = lease.open_transfer_session(self.channel, ended).id
         delete = session_pb2.DeleteSessionRequest(session_id=session_id)
         cleanup.callback(self.channel.release, delete)
-        cleanup.callback(ended.requested.set)
+        cleanup.callback(ended.request)
         return session_id
 
     def _pack(self, items: Items, sizes: list[InlineSizes]) -> Iterator[tuple[Items, int, int]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import math
 import threading
 import time
@@ -24,9 +25,14 @@ class Cancellation:
         self.requested = threading.Event()
         self._rpcs: set[Any] = set()
 
-    def cancel(self) -> None:
+    def request(self) -> None:
+        """Leaves RPCs that are under way alone, so finalizers may call it."""
         with interruptible:
             self.requested.set()
+
+    def cancel(self) -> None:
+        self.request()
+        with interruptible:
             for rpc in self._rpcs.copy():
                 rpc.cancel()
 
@@ -53,13 +59,9 @@ class Scope:
         self.cancellation = cancellation
 
     def run(self, work: Callable[..., _Result], /, *args: Any) -> _Result:
-        """Applies to the calls that `work` makes.
-
-        This is no `with` block, since Ctrl-C can skip its exit. The thread would keep the
-        deadline, and all of its later calls would fail.
-        """
+        """Applies to the calls that `work` makes, and to no later ones, wherever Ctrl-C lands."""
         context = copy_context()
-        context.run(_CURRENT.set, self)
+        context.run(_CURRENT.set, (self, ()))
         return context.run(work, *args)
 
     def remaining(self) -> float | None:
@@ -89,9 +91,41 @@ class Scope:
         return Scope(min(self.expiry, expiry_after(seconds)), self.cancellation)
 
 
+class _DeadlineBlock(io.StringIO):
+    """Applies while it is open. It is a file for the sake of `__exit__`, which is written in C.
+
+    Ctrl-C can skip one that is written in Python. The thread would then keep the deadline, and all
+    of its later calls would fail.
+    """
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+
+    def __enter__(self) -> _DeadlineBlock:
+        scope, blocks = _CURRENT.get()
+        outer = [block for block in blocks if not block.closed]
+        try:
+            super().__init__()  # Opens it.
+            _CURRENT.set((scope, (self, *outer)))
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+
 _UNBOUNDED = Scope(math.inf, None)
-_CURRENT = ContextVar("fp8d_scope", default=_UNBOUNDED)
-current_scope = _CURRENT.get
+# The scope that is running, and the blocks that were entered within it, innermost first.
+_CURRENT: ContextVar[tuple[Scope, tuple[_DeadlineBlock, ...]]] = ContextVar(
+    "fp8d_scope", default=(_UNBOUNDED, ())
+)
+
+
+def current_scope() -> Scope:
+    scope, blocks = _CURRENT.get()
+    for block in blocks:
+        if not block.closed:
+            return block.scope
+    return scope
 
 
 def expiry_after(seconds: float | None) -> float:
@@ -102,25 +136,9 @@ def expiry_after(seconds: float | None) -> float:
     return time.monotonic() + seconds
 
 
-def within(seconds: float, work: Callable[..., _Result], /, *args: Any) -> _Result:
-    """The client's own form of `deadline`; `Scope.run` says why."""
-    return current_scope().limited_to(seconds).run(work, *args)
-
-
-class _ScopeBlock:
-    def __init__(self, scope: Scope) -> None:
-        self._scope = scope
-
-    def __enter__(self) -> None:
-        self._token = _CURRENT.set(self._scope)
-
-    def __exit__(self, *_: object) -> None:
-        _CURRENT.reset(self._token)
-
-
-def deadline(seconds: float) -> AbstractContextManager[None]:
+def deadline(seconds: float) -> AbstractContextManager[object]:
     """Gives all of this thread's calls in a `with` block one deadline, `seconds` from now.
 
     It takes the place of `connect`'s timeout. Of nested deadlines, the earliest holds.
     """
-    return _ScopeBlock(current_scope().limited_to(seconds))
+    return _DeadlineBlock(current_scope().limited_to(seconds))

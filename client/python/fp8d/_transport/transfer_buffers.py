@@ -101,7 +101,7 @@ class TransferBuffers:
 
     def close(self, *, session_ends: bool) -> None:
         """Frees the server's side of the shared memory. Tensors that lie in it stay valid."""
-        self._closed.requested.set()
+        self._closed.request()
         for arena in list(self.arenas.values()):
             arena.clear(delete=not (session_ends or self.hidden))
         if self.hidden and self._session:
@@ -134,7 +134,7 @@ class TransferBuffers:
         with self._lock:
             if self._session is None:
                 self._session = lease.open_transfer_session(self._channel, self._closed)
-                weakref.finalize(self, self._closed.requested.set)
+                weakref.finalize(self, self._closed.request)
             mapper = Mapper(self._channel, self.path, self._session, kind)
             return self.arenas.setdefault(kind, Arena(mapper))
 

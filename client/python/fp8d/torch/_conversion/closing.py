@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 
 import fp8d
-from fp8d._transport.scope import within
 from fp8d.torch._binding.group import LayerGroup
 from fp8d.torch._local import engine
 from fp8d.torch._modules.norm_mlp import NormMLP, fuse_blocks
@@ -32,8 +31,8 @@ def go_on_alone(session: fp8d.Session) -> None:
     scaling = group.local_scaling()
     if not scaling.is_started:
         # The guard makes up for the histories of a server that is away.
-        with contextlib.suppress(fp8d.Error):
-            scaling.load(within(_EXPORT_SECONDS, session.state_dict))
+        with contextlib.suppress(fp8d.Error), fp8d.deadline(_EXPORT_SECONDS):
+            scaling.load(session.state_dict())
     group.forget_session()
     scaling.add_layers({name: binding.experts for name, binding in group.bindings.items()})
     for binding in remote:

@@ -162,6 +162,13 @@ class LocalScaling:
         checked = scaling_state.to_dict(scaling_state.from_dict(state))
         self.settle()
         try:
+            self._load(checked)
+        except (KeyboardInterrupt, SystemExit):
+            self._load(checked)  # Or the tables might keep the scales of the old history.
+            raise
+
+    def _load(self, checked: dict[str, Any]) -> None:
+        try:
             self._history.load(checked)
         except ValueError as error:
             raise fp8d.InvalidArgumentError(str(error)) from None

@@ -116,14 +116,14 @@ class DeviceTables:
             stream = engine.current_stream(home)
             self.note_stream(stream)
             staging.copy_(gathered, non_blocking=True)
-            tables = to_dlpack(staging), len(self._tables)
-            self._history.commit(engine.open_device(home), stream, *tables, amaxes)
-            if len(self._tables) == 1:
-                gathered.copy_(staging, non_blocking=True)
-                return
-            first = self._tables[home][: self._rows].copy_(staging[: self._rows], non_blocking=True)
-            for table in self._tables.values():
-                table[: self._rows].copy_(first)
+            arguments = engine.open_device(home), stream, to_dlpack(staging), len(self._tables)
+            try:
+                self._history.commit(*arguments, amaxes)
+                self._scatter(gathered)
+            except BaseException:
+                # Ctrl-C cannot stop the native call, and the tables must follow the history.
+                self._scatter(gathered)
+                raise
 
     def wait(self) -> None:
         for device in self._tables:
@@ -138,6 +138,16 @@ class DeviceTables:
         if len(self._tables) == 1:
             return self._tables[home][: self._rows]
         return torch.cat([table[: self._rows].to(home) for table in self._tables.values()])
+
+    def _scatter(self, gathered: Tensor) -> None:
+        """Gives every table the rows that a commit has left in the staging memory."""
+        if len(self._tables) == 1:
+            gathered.copy_(self._staging, non_blocking=True)
+            return
+        first = self._tables[gathered.device][: self._rows]
+        first.copy_(self._staging[: self._rows], non_blocking=True)
+        for table in self._tables.values():
+            table[: self._rows].copy_(first)
 
     def _drop_idle_cpu(self) -> None:
         """The CPU's table makes each commit wait, so it goes after a step with no cast there."""

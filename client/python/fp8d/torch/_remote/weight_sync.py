@@ -117,12 +117,13 @@ class WeightSync:
     def _send(self, batch: Sequence[tuple[WeightSync, Weights]]) -> None:
         updates = {}
         for sync, weights in batch:
+            sync.forget()  # In case the upload is interrupted.
             if not sync._make_layer(weights) and sync._layer:
                 updates[sync._layer] = weights
         self.session.set_weights(updates)
         for sync, (weight, bias, scale) in batch:
-            sync._sent = weight.detach().clone(), _copy(bias), scale
             sync.weight_id = self.session._failover.recovery_state.weight_id(sync._binding.name)
+            sync._sent = weight.detach().clone(), _copy(bias), scale
 
     def _make_layer(self, weights: Weights) -> bool:
         """Makes it anew unless it suits the weights, and returns whether it has them now."""
