@@ -1,16 +1,18 @@
 """Ctrl-C at each point of a call where Python runs a signal's handler."""
 
 import contextlib
+import gc
 import itertools
 import signal
 import threading
+import weakref
 from functools import partial
 from unittest import mock
 
 import pytest
 
 import fp8d
-from fp8d._transport.interrupts import interruptible
+from fp8d._transport.interrupts import all_or_nothing, interruptible
 from fp8d._transport.scope import current_scope
 from interrupting import MARKS, interrupted, on_another_thread
 from raw import eventually
@@ -129,6 +131,22 @@ def test_a_loaded_state_is_the_old_or_the_new(start_server):
             assert session.step_number in (step - 1, step)
             assert session.state_dict()["step"] == session.step_number
         assert point > 100
+
+
+def test_a_failed_load_leaves_no_cycle():
+    def refuse(_):
+        raise ValueError
+
+    gc.disable()
+    try:
+        work = partial(refuse, None)
+        freed = weakref.ref(work)
+        with contextlib.suppress(ValueError):
+            all_or_nothing(work)
+        del work
+        assert eventually(lambda: freed() is None)
+    finally:
+        gc.enable()
 
 
 def test_a_dropped_session_can_be_left_at_exit(start_server):

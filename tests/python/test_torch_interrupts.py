@@ -2,6 +2,7 @@
 
 import itertools
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -58,6 +59,21 @@ def test_a_step_is_committed_whole_or_not_at_all(twins):
         training.assert_resumes_in(twin, 0.9 * size)
         training.tie.step()
     assert point > 10
+
+
+def test_a_step_whose_answer_is_lost_can_be_repeated(shared_server):
+    with shared_server("cpu").connect() as client, client.session() as session:
+        training = Training(session, "server")
+        training.forward(1)
+        with (
+            mock.patch.object(session._failover.ledger, "enter", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            training.tie.step()
+        assert session.info().step == 1
+        training.tie.step()
+        training.forward(1)
+        assert session.info().step == session.step_number == 1
 
 
 def test_a_state_is_loaded_whole_or_not_at_all(twins):

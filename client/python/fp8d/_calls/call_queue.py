@@ -13,7 +13,7 @@ from contextlib import AbstractContextManager
 from typing import TypeVar
 
 from fp8d._errors import DeadlineExceededError
-from fp8d._transport.interrupts import all_or_nothing, interruptible
+from fp8d._transport.interrupts import interruptible
 from fp8d._transport.scope import Cancellation, Scope, current_scope, expiry_after
 
 _Result = TypeVar("_Result")
@@ -77,17 +77,6 @@ def enqueue(queue: Executor, call: Callable[[], _Result], timeout: float | None)
     with interruptible:
         queue.submit(run)
     return future
-
-
-def run_whole(call: Callable[[], None]) -> None:
-    """For a brief call of several steps, which Ctrl-C must not part."""
-    scope, on_stream = current_scope(), _callers_stream()
-
-    def run() -> None:
-        with on_stream():
-            scope.run(call)
-
-    all_or_nothing(run)
 
 
 def _callers_stream() -> Callable[[], AbstractContextManager[object]]:

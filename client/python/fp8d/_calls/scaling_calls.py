@@ -148,9 +148,13 @@ class ScalingCalls(Endpoint):
         try:
             self.step(amaxes)
         except BaseException as error:
-            # A training loop goes on with its next pass, and does not repeat this call.
             self._failover.ledger.in_doubt = not isinstance(error, StaleStepError)
             raise
+
+    def _begin_pass(self) -> None:
+        """A training loop that goes on with a pass will not repeat a step that it gave up."""
+        if self._failover.ledger.in_doubt:
+            self.refresh()
 
     @recovering
     def _renew(self) -> int:

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from fp8d._calls.block import Block, Part
-from fp8d._calls.call_queue import run_whole
 from fp8d._calls.experts import Experts
 from fp8d._calls.linear import Linear, set_all_weights
 from fp8d._calls.scaling_calls import ScalingCalls
@@ -29,6 +28,7 @@ from fp8d._recovery.session_failover import SessionFailover
 from fp8d._recovery.weights import Weights
 from fp8d._tensors.enums import RECIPES, SCALINGS
 from fp8d._tensors.frameworks import NUMPY, Framework, TensorLike, framework_of
+from fp8d._transport.interrupts import all_or_nothing
 from fp8d._transport.retrying_channel import Server
 from fp8d._transport.scope import deadline
 from fp8d.v1 import layer_pb2, session_pb2
@@ -171,10 +171,12 @@ class Session(ScalingCalls):
             device=failover.session.device,
         )
         if link:
-            run_whole(lambda: self._go_on_in(*load_state(failover, link, request), request.state))
+            all_or_nothing(
+                lambda: self._go_on_in(*load_state(failover, link, request), request.state)
+            )
         else:
             opened = open_session(failover.servers, request, failover.binding.server)
-            run_whole(lambda: self._go_on_in(*opened, request.state))
+            all_or_nothing(lambda: self._go_on_in(*opened, request.state))
 
     def _go_on_in(
         self, server: Server | None, session: session_pb2.Session, state: session_pb2.SessionState

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable
@@ -67,10 +68,10 @@ class Failover(abc.ABC):
         """Does `work` under one deadline, and again from its start after each change of server."""
         # Before any lock is taken, or any input copied into memory that the parent allocates from.
         self.settings.check_process()
-        if self.settings.timeout is None:
+        scope, timeout = current_scope(), self.settings.timeout
+        if timeout is None and scope.expiry == math.inf:
             return self._run(work, args, kwargs)
-        scope = current_scope().with_default(self.settings.timeout)
-        return scope.run(lambda: self._run(work, args, kwargs))
+        return scope.with_default(timeout).run(lambda: self._run(work, args, kwargs))
 
     def call(self, request: Any) -> Any:
         """Runs `ServerBinding.call`."""
@@ -145,11 +146,12 @@ class Failover(abc.ABC):
             ticket = object()
             try:
                 with self._lock:
+                    if (cause := self._displaced) is None:
+                        return
                     if self._relocator is None and not self._working:
                         self._relocator = ticket
                 if self._relocator is ticket:
-                    if (cause := self._displaced) is not None:
-                        self._relocate(cause)
+                    self._relocate(cause)
                     return
             except UnavailableError as error:
                 fault = str(error)

@@ -59,12 +59,9 @@ class SessionFailover(SessionLocator):
             self._link = None
 
     def drain(self) -> None:
-        """Waits until this holder and the server are in the same step. Not within `run`."""
+        """Waits until the server has a trainer's steps. Not within `run`, which they may need."""
         if link := self._link:
             link.drain()
-        elif self.ledger.in_doubt:
-            self.ledger.enter(self.call(session_pb2.RenewSessionRequest()).session.step)
-            self.ledger.in_doubt = False
 
     def record(self, step: int, observations: Sequence[Seen]) -> None:
         """Notes amaxes that the server has merged into that step."""

@@ -61,7 +61,7 @@ class StepLedger:
         with self._lock:
             if step != self.step:
                 self._amaxes.clear()
-            self.step = step
+            self.step, self.in_doubt = step, False
         return step
 
     def take_drops(self, most: int) -> list[str]:

@@ -5,6 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextvars import copy_context
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -82,15 +83,21 @@ def all_or_nothing(work: Callable[[], _Result]) -> _Result:
             if not outcome.cancel():
                 outcome.exception()
         raise
+    finally:
+        del outcome  # As in `_run`.
 
 
 def _start(work: Callable[[], _Result], outcome: Future[_Result]) -> None:
-    def run() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                outcome.set_result(work())
-            except BaseException as error:
-                outcome.set_exception(error)
-
+    arguments = _run, work, outcome
     with interruptible:
-        threading.Thread(target=run, name="fp8d-uninterrupted", daemon=True).start()
+        threading.Thread(target=copy_context().run, args=arguments, daemon=True).start()
+
+
+def _run(work: Callable[[], _Result], outcome: Future[_Result]) -> None:
+    if outcome.set_running_or_notify_cancel():
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+            # The error's traceback has this frame, and the cycle would keep a session alive.
+            del outcome

@@ -163,8 +163,10 @@ class LocalScaling:
         self.settle()
         try:
             self._load(checked)
-        except (KeyboardInterrupt, SystemExit):
-            self._load(checked)  # Or the tables might keep the scales of the old history.
+        except fp8d.InvalidArgumentError:
+            raise
+        except BaseException:
+            self._load(checked)  # Or Ctrl-C could leave the tables with the old history's scales.
             raise
 
     def _load(self, checked: dict[str, Any]) -> None:

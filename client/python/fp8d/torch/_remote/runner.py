@@ -107,6 +107,7 @@ class Runner(Keyed, abc.ABC):
     ) -> Tensor:
         """`_forward`. After a restart or a move, setting the weights makes the layers again."""
         note_data_parallel()
+        self.syncs[0].session._begin_pass()
         samples = self._is_due("forward")
         for attempt in itertools.count(1):
             try:
