@@ -4,6 +4,7 @@ import contextlib
 import gc
 import itertools
 import signal
+import sys
 import threading
 import weakref
 from functools import partial
@@ -39,6 +40,33 @@ def test_the_session_stays_usable(server, transport, size):
             assert_identical(held.data, expected_other, f"after point {point}")
             assert eventually(lambda: not session._failover._working)
         assert point > 100
+
+
+def test_no_shared_memory_is_lost(server):
+    x = normal(1 << 14)
+    with server.connect(transport="shared_memory") as client, client.session() as session:
+        held = session.quantize(x)
+        [arena] = session._failover.binding._buffers.arenas.values()
+        for point in itertools.count():
+            session.quantize(x)
+            if not interrupted(lambda: session.quantize(x), point, "/arena.py"):
+                break
+        assert point > 10
+        del held
+        gc.collect()
+        arena.trim()
+        assert not arena._buffers
+
+
+def test_dropping_a_result_runs_no_finalizer_that_could_swallow_ctrl_c(server):
+    with server.connect(transport="shared_memory") as client:
+        results, calls = [client.quantize(normal(1 << 16))], []
+        assert results[0].data.size
+        gc.collect()
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+        results.clear()
+        sys.setprofile(None)
+        assert not calls
 
 
 @pytest.mark.parametrize("way", ["session", "attach"])

@@ -7,6 +7,7 @@ import functools
 import math
 import threading
 import time
+import weakref
 from collections import deque
 from typing import Any
 
@@ -36,14 +37,20 @@ class Buffer:
         self.streams_from = -math.inf if created.streams else math.inf
         self.mapping = mapping
         self.address, self.size = mapping.address, mapping.size
-        self.free_bytes = self.size
         self.used_lately = True
         # Set when the server may still be working on it for a call that was given up.
         self.retired = False
-        # (start, end) of the extents that have died since `collect`. It needs no lock.
-        self.freed: deque[tuple[int, int]] = deque()
         # (start, end), in order, and never adjacent.
         self._holes = [(0, self.size)]
+        # (start, end) of each extent.
+        self._claims: dict[weakref.ref[Extent], tuple[int, int]] = {}
+        # The claims whose extents have died since `collect`. Native code adds them, with no lock:
+        # a finalizer in Python would swallow Ctrl-C, and could run inside the arena's lock.
+        self._dead: list[weakref.ref[Extent]] = []
+
+    @property
+    def is_empty(self) -> bool:
+        return not self._claims
 
     @functools.cached_property
     def storage(self) -> Any:
@@ -51,41 +58,44 @@ class Buffer:
 
     def claim(self, sizes: deque[int]) -> list[Extent]:
         """In the first hole that has room for the first size, and as `Arena.allocate` says."""
-        for index, (first, end) in enumerate(self._holes):
-            start, taken = first, []
-            while sizes and start + sizes[0] <= end:
-                taken.append((start, size := sizes.popleft()))
-                start += size
-            if taken:
-                # Before any extent exists. Or after Ctrl-C, one could free what is still a hole.
-                self.free_bytes -= start - first
-                self._holes[index : index + 1] = [(start, end)] if start < end else []
-                self.used_lately = True
-                return [Extent(self, offset, size) for offset, size in taken]
+        for index, (start, end) in enumerate(self._holes):
+            if start + sizes[0] > end:
+                continue
+            extents, claims, bury = [], {}, self._dead.append
+            while sizes and (stop := start + sizes[0]) <= end:
+                extents.append(extent := Extent(self, start, sizes.popleft()))
+                claims[weakref.ref(extent, bury)] = start, stop
+                start = stop
+            # Ctrl-C cannot come between these two, since they make no call.
+            self._holes[index : index + 1] = [(start, end)] if start < end else []
+            self._claims |= claims
+            self.used_lately = True
+            return extents
         return []
 
     def collect(self) -> None:
-        if not self.freed:
+        """After Ctrl-C in here, the next call finishes the work. One precedes every `claim`."""
+        if not (dead := self._dead[:]):
             return
-        freed = [self.freed.popleft() for _ in range(len(self.freed))]
         holes: list[tuple[int, int]] = []
-        for start, end in sorted(self._holes + freed):
-            holes.append((holes.pop()[0] if holes and holes[-1][1] == start else start, end))
-        self._holes, self.free_bytes = holes, sum(end - start for start, end in holes)
-        self.used_lately = True
+        for start, end in sorted([*self._holes, *filter(None, map(self._claims.get, dead))]):
+            if not holes or holes[-1][1] < start:
+                holes.append((start, end))
+            elif holes[-1][1] < end:
+                holes[-1] = holes[-1][0], end
+        self._holes, self.used_lately = holes, True
+        for claim in dead:
+            self._claims.pop(claim, None)
+        del self._dead[: len(dead)]
 
 
 class Extent:
     """A range of a buffer. Every view of it keeps it alive, and it is free when the last dies."""
 
-    __slots__ = ("buffer", "offset", "size")
+    __slots__ = ("__weakref__", "buffer", "offset", "size")
 
     def __init__(self, buffer: Buffer, offset: int, size: int) -> None:
         self.buffer, self.offset, self.size = buffer, offset, size
-
-    def __del__(self) -> None:
-        # The garbage collector may run this inside the arena's lock, so it takes none.
-        self.buffer.freed.append((self.offset, self.offset + self.size))
 
     @property
     def __array_interface__(self) -> dict[str, object]:
@@ -142,8 +152,7 @@ class Arena:
         with self._lock:
             for buffer in self._buffers:
                 buffer.collect()
-                usable = buffer.free_bytes >= sizes[0] and not buffer.retired
-                if usable and (extents := buffer.claim(sizes)):
+                if not buffer.retired and (extents := buffer.claim(sizes)):
                     return extents
             held = sum(buffer.size for buffer in self._buffers if not buffer.retired)
         buffer = self._create(sizes[0], held)
@@ -160,7 +169,7 @@ class Arena:
         with self._lock:
             for buffer in self._buffers:
                 buffer.collect()
-            empty = [b for b in self._buffers if b.free_bytes == b.size]
+            empty = [b for b in self._buffers if b.is_empty]
             spare = [b for b in empty if b.retired or not (only_idle and b.used_lately)]
             self._replace([b for b in self._buffers if b not in spare])
             if only_idle:
