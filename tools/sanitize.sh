@@ -5,7 +5,7 @@ FUZZ_TARGETS=(requests state files checkpoints)
 # The tests in which fp8d's own threads meet.
 THREADED_TESTS=(
   tests/python/test_{access,async,buffers,call_ids,handover,overload,replicas,retries}.py
-  tests/python/test_{holders,sessions,shared_memory,soak,store}.py
+  tests/python/test_{holders,sessions,shared_memory,soak,store,streamed_inputs}.py
 )
 
 # use_sanitizer address|thread: makes `build` use that sanitizer's folder.
