@@ -1,6 +1,9 @@
 """Training goes on after Ctrl-C at each point of fp8d's part of a step."""
 
+import contextlib
 import itertools
+import json
+import time
 from functools import partial
 from unittest import mock
 
@@ -8,7 +11,9 @@ import pytest
 import torch
 from torch import nn
 
+import fp8d
 from fp8d.torch import convert, tie
+from fp8d.v1 import session_pb2
 from interrupting import MARKS, interrupted, on_another_thread
 from torch_testing import assert_same, needs_engine, random
 
@@ -74,6 +79,95 @@ def test_a_step_whose_answer_is_lost_can_be_repeated(shared_server):
         training.tie.step()
         training.forward(1)
         assert session.info().step == session.step_number == 1
+
+
+@pytest.mark.parametrize("caller", ["tie", "session"])
+@pytest.mark.parametrize("passes_before", [0, 1])
+def test_passes_go_on_whenever_a_given_up_step_is_committed(shared_server, caller, passes_before):
+    server = shared_server("cpu")
+    with server.connect() as client, client.session() as session:
+        training = Training(session, "server")
+        training.forward(1)
+        with (
+            mock.patch.object(session._failover.binding, "call", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            getattr(training, caller).step()
+        for _ in range(passes_before):
+            training.forward(1)
+        server.stub.Step(session_pb2.StepRequest(session_id=session.id, step=0))
+        training.forward(1)
+        assert session.step_number == 1
+
+        server.stub.Step(session_pb2.StepRequest(session_id=session.id, step=1))
+        with pytest.raises(fp8d.StaleStepError):
+            training.forward(1)
+
+
+@needs_engine
+def test_an_interrupted_first_pass_can_be_repeated():
+    def start(training):
+        training.forward(1)
+        training.tie.step()
+        return training.forward(0.9)
+
+    expected = start(Training(None, "local"))
+    for point in itertools.count():
+        training = Training(None, "local")
+        if not interrupted(partial(training.forward, 1), point, OURS):
+            break
+        assert_same(start(training), expected)
+    assert point > 10
+
+
+@needs_engine
+def test_the_open_amaxes_of_a_checkpoint_are_committed_once():
+    def finish(training):
+        training.forward(1)
+        training.tie.step()
+        return json.loads(training.tie.state_dict()["session"])["slots"]
+
+    unbroken = Training(None, "local")
+    unbroken.forward(100)
+    saved = unbroken.tie.state_dict()
+    unbroken.tie.step()
+    expected = finish(unbroken)
+    for point in itertools.count():
+        resumed = Training(None, "local")
+        resumed.tie.load_state_dict(saved)
+        if not interrupted(resumed.tie.step, point, OURS):
+            break
+        if json.loads(resumed.tie.state_dict()["session"])["step"] == 0:
+            resumed.tie.step()
+        assert finish(resumed) == expected, f"after point {point}"
+    assert point > 10
+
+
+@pytest.mark.parametrize("where", [pytest.param("local", marks=needs_engine), "server"])
+@pytest.mark.parametrize("answers", [True, False], ids=["prompt", "stopped"])
+def test_a_load_ends_though_its_deadline_passes_after_the_import(start_server, where, answers):
+    server = start_server()
+    with server.connect() as client, client.session() as session:
+        training, old_id, leave = Training(session, where), session.id, session._leave
+        training.forward(1)
+        training.tie.step()
+        saved, expected = training.tie.state_dict(), training.forward(0.9)
+
+        def leave_late():
+            time.sleep(max(0, expiry - time.monotonic()))
+            if not answers:
+                stack.enter_context(server.paused())
+            leave()
+
+        with contextlib.ExitStack() as stack, fp8d.deadline(1):
+            expiry = time.monotonic() + 1
+            stack.enter_context(mock.patch.object(session, "_leave", leave_late))
+            training.tie.load_state_dict(saved)
+        assert session.id != old_id
+        assert session._failover._renewer.is_alive()
+        assert_same(training.forward(0.9), expected)
+        if answers:
+            assert [each.id for each in client.sessions()] == [session.id]
 
 
 def test_a_state_is_loaded_whole_or_not_at_all(twins):

@@ -13,7 +13,7 @@ from typing import Any, SupportsFloat
 from fp8d._calls.endpoint import Endpoint
 from fp8d._calls.trainer import Trainer
 from fp8d._calls.trainer_link import TrainerLink, with_open_amaxes
-from fp8d._errors import InvalidArgumentError, StaleStepError, UnavailableError
+from fp8d._errors import REFUSALS, InvalidArgumentError, StaleStepError, UnavailableError
 from fp8d._info import OperandHealth, SessionInfo, Slot, operand_health, session_info, slot_info
 from fp8d._recovery import scaling_state
 from fp8d._recovery.failover import in_open_step, recovering
@@ -57,7 +57,13 @@ class ScalingCalls(Endpoint):
             amaxes: Observed first, in the same call. Holders that share a step give the same ones.
         """
         if self._link is None:
-            return self._step(amaxes)
+            try:
+                return self._step(amaxes)
+            except REFUSALS:
+                raise
+            except BaseException:
+                self._failover.ledger.in_doubt = True
+                raise
         observations = self._observations(amaxes or {}, None)
         self._link.settle()
         self._link.commit({slot: amax for slot, _, amax in observations if amax < math.inf})
@@ -144,17 +150,17 @@ class ScalingCalls(Endpoint):
         """As `step`, but with a trainer it waits for neither the GPU nor the server."""
         if self._link:
             self._link.commit(amaxes or {})
-            return
-        try:
+        else:
             self.step(amaxes)
-        except BaseException as error:
-            self._failover.ledger.in_doubt = not isinstance(error, StaleStepError)
-            raise
 
-    def _begin_pass(self) -> None:
-        """A training loop that goes on with a pass will not repeat a step that it gave up."""
-        if self._failover.ledger.in_doubt:
+    def _catch_up(self) -> bool:
+        """After a StaleStepError: whether a step that this object gave up on explains it.
+
+        Asking any earlier could overtake that step on the server.
+        """
+        if in_doubt := self._failover.ledger.in_doubt:
             self.refresh()
+        return in_doubt
 
     @recovering
     def _renew(self) -> int:

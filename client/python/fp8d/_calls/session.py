@@ -30,10 +30,11 @@ from fp8d._tensors.enums import RECIPES, SCALINGS
 from fp8d._tensors.frameworks import NUMPY, Framework, TensorLike, framework_of
 from fp8d._transport.interrupts import all_or_nothing
 from fp8d._transport.retrying_channel import Server
-from fp8d._transport.scope import deadline
+from fp8d._transport.scope import Scope, current_scope, deadline
 from fp8d.v1 import layer_pb2, session_pb2
 
-# With a trainer, nothing waits long for a server that has stopped answering.
+# With a trainer, nothing waits long for a server that has stopped answering. A load may also run
+# this long past its deadline, to delete the old session.
 _DELETE_SECONDS = 1.0
 
 
@@ -170,19 +171,21 @@ class Session(ScalingCalls):
             label=failover.session.label,
             device=failover.session.device,
         )
+        scope = Scope(current_scope().expiry + _DELETE_SECONDS, None)
+        go_on = partial(scope.run, self._go_on_in, request.state)
         if link:
-            all_or_nothing(
-                lambda: self._go_on_in(*load_state(failover, link, request), request.state)
-            )
+            all_or_nothing(lambda: go_on(*load_state(failover, link, request)))
         else:
             opened = open_session(failover.servers, request, failover.binding.server)
-            all_or_nothing(lambda: self._go_on_in(*opened, request.state))
+            all_or_nothing(lambda: go_on(*opened))
 
     def _go_on_in(
-        self, server: Server | None, session: session_pb2.Session, state: session_pb2.SessionState
+        self, state: session_pb2.SessionState, server: Server | None, session: session_pb2.Session
     ) -> None:
+        """It needs no answer from a server, so that no deadline can stop it halfway."""
         failover, link = self._failover, self._link
-        self._leave()
+        with contextlib.suppress(DeadlineExceededError):
+            self._leave()
         failover.replace(server or failover.binding.server, session)
         self._handles.clear()
         seen = [(slot.name, slot.format, slot.open_amax) for slot in state.slots]
@@ -191,10 +194,12 @@ class Session(ScalingCalls):
             failover.displace("no server has answered since the state was loaded")
         if link:
             link.start(scaling_state.to_dict(state))
-        elif self._backs_up:
-            self._back_up()
         if self._keep_alive:
             failover.keep_alive(self)
+        if self._backs_up:
+            # The next pass tries again.
+            with contextlib.suppress(DeadlineExceededError, UnavailableError):
+                self._back_up()
 
     def detach(self) -> None:
         """Stops renewing the lease, and leaves the session to its other holders."""

@@ -8,7 +8,13 @@ import threading
 import weakref
 from collections.abc import Sequence
 
-from fp8d._errors import DrainingError, NotFoundError, SessionExpiredError, UnavailableError
+from fp8d._errors import (
+    DeadlineExceededError,
+    DrainingError,
+    NotFoundError,
+    SessionExpiredError,
+    UnavailableError,
+)
 from fp8d._recovery.outage_log import OutageLog
 from fp8d._recovery.recovery_state import RecoveryState
 from fp8d._recovery.servers import Servers
@@ -78,7 +84,7 @@ class SessionFailover(SessionLocator):
         self._movable = self.owned and needs_help and self.settings.reconnect > 0
         _RENEWING.add(self)
         if self._movable and not self.displaced:
-            with contextlib.suppress(UnavailableError):
+            with contextlib.suppress(DeadlineExceededError, UnavailableError):
                 self.binding.connection.call(self._renewal())
         pause = min(period, _DRAIN_POLL_SECONDS if self._movable else _RESTART_POLL_SECONDS)
         self._renewer = lease.repeat(

@@ -55,7 +55,6 @@ class LocalScaling:
         # The first row and the number of rows of each layer, and of each stack of experts.
         self._spans: dict[str, tuple[int, int]] = {}
         self._indices: tuple[object, torch.device, Tensor, Tensor] | None = None
-        self._loaded_amaxes: list[tuple[str, str, float]] = []
         self._countdown_from = 0
         self._random = random.Random(0)
 
@@ -120,8 +119,7 @@ class LocalScaling:
 
     def commit(self, amaxes: Mapping[str, float]) -> None:
         given = [(s, self._slot_format(s), amax) for s, amax in amaxes.items() if self.holds(s)]
-        self.tables.commit(given + self._loaded_amaxes)
-        self._loaded_amaxes = []
+        self.tables.commit(given)
         self.commits += 1
         if self._session:
             phases = max(self._countdown_from - self._countdown, 1)
@@ -151,7 +149,7 @@ class LocalScaling:
         self.settle()
         amaxes = self.tables.amaxes().tolist()
         found = {slot: amax for slot, amax in zip(self._rows, amaxes, strict=True) if amax > 0}
-        for slot, _, amax in self._loaded_amaxes:
+        for slot, _, amax in self.tables.loaded_amaxes:
             found[slot] = max(amax, found.get(slot, 0))
         return [(slot, self._slot_format(slot), amax) for slot, amax in found.items()]
 
@@ -176,8 +174,7 @@ class LocalScaling:
             raise fp8d.InvalidArgumentError(str(error)) from None
         self.margin = self._history.margin
         slots = checked["slots"].items()
-        self._loaded_amaxes = [(n, s["format"], s["open_amax"]) for n, s in slots if s["open_amax"]]
-        self.tables.restart()
+        self.tables.restart([(n, s["format"], s["open_amax"]) for n, s in slots if s["open_amax"]])
 
     def counts(self) -> dict[str, Counts]:
         """By slot, for every cast so far. It waits for the GPU."""

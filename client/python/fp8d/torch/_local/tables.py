@@ -30,12 +30,16 @@ class DeviceTables:
     A commit is work on the stream: it copies the tables to the host, has the history take them in
     there, and copies the new scales back. So nothing waits for the GPU, and a CUDA graph can hold a
     commit. The other methods that change the tables wait for the GPU. Thread-safe.
+
+    Attributes:
+        loaded_amaxes: Those of the open step that came with a checkpoint, for the next commit.
     """
 
     def __init__(self, history: fp8d_engine.History) -> None:
         self._history = history
         self._lock = threading.RLock()
         self._rows = 0
+        self.loaded_amaxes: Sequence[tuple[str, str, float]] = ()
         self._tables: dict[torch.device, Tensor] = {}
         self._views: dict[tuple[int, torch.device], Tensor] = {}
         # Where a commit gathers the tables.
@@ -55,14 +59,21 @@ class DeviceTables:
 
     def add_device(self, device: torch.device) -> None:
         with self._lock:
-            if device not in self._tables:
-                self.wait()
+            if device in self._tables:
+                return
+            self.wait()
+            before = self._tables, self._staging
+            try:
                 self._tables = self._tables | {device: _new_table(0, device)}
                 self._write(_TOTALS)
+            except BaseException:
+                self._tables, self._staging = before
+                raise
 
-    def restart(self) -> None:
-        """Takes the history's scales, and forgets the open step."""
+    def restart(self, open_amaxes: Sequence[tuple[str, str, float]]) -> None:
+        """Takes the history's scales, and replaces what the open step has found."""
         with self._lock:
+            self.loaded_amaxes = open_amaxes
             self._write(_ROW_WORDS)
 
     def view(self, first: int, count: int, device: torch.device) -> Tensor:
@@ -118,12 +129,14 @@ class DeviceTables:
             staging.copy_(gathered, non_blocking=True)
             arguments = engine.open_device(home), stream, to_dlpack(staging), len(self._tables)
             try:
-                self._history.commit(*arguments, amaxes)
+                self._history.commit(*arguments, [*amaxes, *self.loaded_amaxes])
                 self._scatter(gathered)
             except BaseException:
                 # Ctrl-C cannot stop the native call, and the tables must follow the history.
                 self._scatter(gathered)
                 raise
+            finally:
+                self.loaded_amaxes = ()
 
     def wait(self) -> None:
         for device in self._tables:

@@ -107,7 +107,6 @@ class Runner(Keyed, abc.ABC):
     ) -> Tensor:
         """`_forward`. After a restart or a move, setting the weights makes the layers again."""
         note_data_parallel()
-        self.syncs[0].session._begin_pass()
         samples = self._is_due("forward")
         for attempt in itertools.count(1):
             try:
@@ -124,7 +123,9 @@ class Runner(Keyed, abc.ABC):
                     "its own prefix"
                 ) from None
             except fp8d.Error as error:
-                if not isinstance(error, fp8d.LostError) or attempt == ATTEMPTS:
+                if isinstance(error, fp8d.StaleStepError) and self.syncs[0].session._catch_up():
+                    continue
+                if not isinstance(error, fp8d.LostError) or attempt >= ATTEMPTS:
                     self._name_in(error)
                     raise
                 for sync in self.syncs:
