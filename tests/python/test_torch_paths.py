@@ -147,6 +147,24 @@ print(*session.layers())
     assert "slow path" not in run.stderr
 
 
+def test_without_the_engine_a_session_closes_whatever_became_of_its_model(start_server):
+    program = """
+import gc
+client = fp8d.connect(sys.argv[1])
+for fate in "kept", "dropped", "on meta":
+    with client.session() as session:
+        model = fp8d.torch.convert(torch.nn.Linear(4, 4), session)
+        model(torch.ones(4))
+        if fate == "dropped":
+            del model
+            gc.collect()
+        elif fate == "on meta":
+            model.to("meta")
+    print(len(client.sessions()))
+"""
+    assert without_engine(program, start_server().address).stdout.split() == ["0"] * 3
+
+
 @needs_gpu
 def test_without_the_engine_auto_says_once_that_a_gpu_model_is_slow(shared_server):
     program = """

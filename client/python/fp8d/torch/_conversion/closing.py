@@ -20,7 +20,7 @@ def go_on_alone(session: fp8d.Session) -> None:
     """
     group = LayerGroup.of(session)
     remote = [b for b in group.bindings.values() if not b.runs_locally(b.device)]
-    if not group.bindings or any(binding.gather for binding in remote):
+    if not group.bindings or engine.import_fault() or any(binding.gather for binding in remote):
         return
     try:
         for binding in group.bindings.values():
