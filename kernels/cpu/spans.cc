@@ -112,7 +112,8 @@ class FiniteEncoder {
   uint32_t Magnitude(uint32_t magnitude, float scale) const {
     const int32_t scaled = std::min<int32_t>(BitsOf(FloatOf(magnitude) * scale), max_);
     const int32_t binade = std::max<int32_t>(scaled & kInfinityBits, kMinNormal);
-    const int32_t anchor = binade + (kDropped << 23);
+    // An int32_t would overflow for a NaN, whose code the caller replaces.
+    const uint32_t anchor = binade + (uint32_t{kDropped} << 23);
     return BitsOf(FloatOf(scaled) + FloatOf(anchor)) + (binade >> kDropped) -
            (kMinNormal >> kDropped);
   }

@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fp8d
 import fp8d.torch
+from torch_testing import PATHS, needs_engine
 
 convert = partial(fp8d.torch.convert, where="server")
 
@@ -133,7 +134,7 @@ def frozen_teacher_before_backward(model, x):
     return y
 
 
-@pytest.mark.parametrize("where", ["local", "server"])
+@pytest.mark.parametrize("where", PATHS)
 @pytest.mark.parametrize("kind", [nn.Linear, fp8d.torch.NormMLP])
 @pytest.mark.parametrize(
     "script", [two_sets_of_weights, new_parameters_before_backward, frozen_teacher_before_backward]
@@ -180,7 +181,7 @@ class Watching(torch.overrides.TorchFunctionMode):
         return function(*args, **kwargs or {})
 
 
-@pytest.mark.parametrize("where", ["local", "server"])
+@pytest.mark.parametrize("where", PATHS)
 def test_what_would_replace_or_record_the_product_is_refused(session, x, where, monkeypatch):
     layer = fp8d.torch.convert(nn.Linear(64, 64, device=x.device), session, where=where)
     with torch.device(x.device):
@@ -197,6 +198,7 @@ def test_what_would_replace_or_record_the_product_is_refused(session, x, where, 
         layer(x)
 
 
+@needs_engine
 def test_a_block_runs_a_patched_norm(x, monkeypatch):
     plain = fp8d.torch.NormMLP(64, 64, device=x.device)
     block = fp8d.torch.convert(copy.deepcopy(plain))
@@ -204,6 +206,7 @@ def test_a_block_runs_a_patched_norm(x, monkeypatch):
     assert error(block(x), plain(x)) < 0.15
 
 
+@needs_engine
 def test_a_loaded_scaling_state_is_not_taken_after_later_steps(x):
     def train(model, optimizer, steps):
         for _ in range(steps):

@@ -50,7 +50,7 @@ class SlowClient {
  private:
   void Write() {
     const uint64_t end = std::min(progress + kStride, stops_at_);
-    std::memcpy(region_.base + progress, &values[progress], end - progress);
+    std::memcpy(region_.base + progress, values.data() + progress, end - progress);
     progress = end;
   }
 
