@@ -18,7 +18,7 @@ from interrupting import MARKS, interrupted, on_another_thread
 from torch_testing import assert_same, needs_engine, random
 
 pytestmark = MARKS
-OURS = "/fp8d/"
+OURS = f"{fp8d.__path__[0]}/"
 
 
 @pytest.fixture(
@@ -114,8 +114,10 @@ def test_an_interrupted_first_pass_can_be_repeated():
     expected = start(Training(None, "local"))
     for point in itertools.count():
         training = Training(None, "local")
-        if not interrupted(partial(training.forward, 1), point, OURS):
+        # In PyTorch's files too, since the pass switches modes through them.
+        if not interrupted(partial(training.forward, 1), point):
             break
+        assert torch.is_grad_enabled(), f"after point {point}"
         assert_same(start(training), expected)
     assert point > 10
 

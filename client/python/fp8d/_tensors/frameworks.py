@@ -8,6 +8,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, Protocol, TypeAlias
 
@@ -180,6 +181,16 @@ def framework_of(value: object, label: str) -> Framework:
     return _pytorch_on(value.device)
 
 
+def outside_inference_mode() -> AbstractContextManager[object]:
+    """The native guard inside `torch.inference_mode(False)`, which Ctrl-C cannot leave entered.
+
+    Ctrl-C in PyTorch's Python wrapper can. The guard then dies with the exception, at some later
+    time, and restores the modes that it had found: no gradients, if it was entered in a pass.
+    """
+    guard: AbstractContextManager[object] = sys.modules["torch"]._C._InferenceMode(False)
+    return guard
+
+
 def outside_of_modes(make: Callable[[], Array]) -> Array:
     """Makes an ordinary tensor, even while PyTorch traces, fakes or transforms this thread's."""
     torch = sys.modules.get("torch")
@@ -198,7 +209,7 @@ def outside_of_modes(make: Callable[[], Array]) -> Array:
     core._set_tracing_state(None)
     try:
         with (
-            torch.inference_mode(False),
+            outside_inference_mode(),
             torch.utils._python_dispatch._disable_current_modes(),
             core._DisableFuncTorch(),
             core.DisableTorchFunction(),

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
+from fp8d._tensors.frameworks import outside_inference_mode
 from fp8d.torch._binding.wide import set_wide
 from fp8d.torch._frozen.weight import FrozenWeight, Stored
 
@@ -40,7 +41,7 @@ def _settle(binding: Binding, name: str) -> None:
 
         assert weight is not None
         del binding.to_freeze[name]
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             stored = cast(weight, binding.options["recipe"], binding.transposed)
             frozen = FrozenWeight(stored)
         if _flushed_share(weight, stored.payload) > _MAX_FLUSHED_SHARE:

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import fp8d
+from fp8d._tensors.frameworks import outside_inference_mode
 
 BLOCK = 128
 _View = Callable[[Tensor], Tensor]
@@ -111,7 +112,7 @@ class FrozenWeight(Tensor):
         """It has real memory, since it may be assigned to another tensor's `data`."""
         if self.stored.written is not None:
             return self.widen().detach()
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             loan = _Loan(self.stored)
         return _Lent.of(functools.reduce(lambda x, view: view(x), self._views, loan.values), loan)
 
@@ -146,7 +147,7 @@ class FrozenWeight(Tensor):
 
     def thaw(self) -> None:
         """Makes this very object a plain parameter. PyTorch raises if a view of it is held."""
-        with torch.inference_mode(False):
+        with outside_inference_mode():
             plain = nn.Parameter(self.widen(), False)
         torch.utils.swap_tensors(self, plain)  # type: ignore[no-untyped-call]
 
@@ -281,7 +282,7 @@ def _writing(stored: Stored) -> Any:
     if stored.written is not None:
         yield
         return
-    with torch.inference_mode(False):
+    with outside_inference_mode():
         stored.written = written = stored.values()
     try:
         yield

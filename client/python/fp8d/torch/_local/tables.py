@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 import fp8d_engine
+from fp8d._tensors.frameworks import outside_inference_mode
 from fp8d.torch._local import engine
 from fp8d.torch._local.engine import to_dlpack
 
@@ -112,7 +113,7 @@ class DeviceTables:
             return self._history.qualities(to_dlpack(self._gather().cpu()), len(self._tables))
 
     def forget_samples(self, first: int, count: int) -> None:
-        with self._lock, torch.inference_mode(False):
+        with self._lock, outside_inference_mode():
             self.wait()
             for table in self._tables.values():
                 table[first : first + count, _SAMPLES:] = 0
@@ -175,22 +176,22 @@ class DeviceTables:
         home = next(iter(self._tables))
         self.set_amaxes(torch.arange(self._rows, device=home), amaxes.to(home))
 
-    @torch.inference_mode(False)
     def _write(self, words: int) -> None:
         """Makes room for every row, and writes each row's first `words` from the history."""
-        self.wait()
-        fresh = _new_table(self._rows, engine.CPU)
-        self._history.reset(to_dlpack(fresh))
-        for device, old in self._tables.items():
-            if len(old) < self._rows:
-                self._tables[device] = _new_table(max(2 * self._rows, _MIN_ROWS), device)
-                self._tables[device][: len(old)] = old
-                self._views.clear()
-            self._tables[device][: self._rows, :words] = fresh[:, :words]
-        if len(self._staging) != (rows := self._rows * len(self._tables)):
-            staging = _new_table(rows, engine.CPU)
-            self._staging = staging if engine.CPU in self._tables else staging.pin_memory()
-        self.wait()
+        with outside_inference_mode():
+            self.wait()
+            fresh = _new_table(self._rows, engine.CPU)
+            self._history.reset(to_dlpack(fresh))
+            for device, old in self._tables.items():
+                if len(old) < self._rows:
+                    self._tables[device] = _new_table(max(2 * self._rows, _MIN_ROWS), device)
+                    self._tables[device][: len(old)] = old
+                    self._views.clear()
+                self._tables[device][: self._rows, :words] = fresh[:, :words]
+            if len(self._staging) != (rows := self._rows * len(self._tables)):
+                staging = _new_table(rows, engine.CPU)
+                self._staging = staging if engine.CPU in self._tables else staging.pin_memory()
+            self.wait()
 
 
 def _new_table(rows: int, device: torch.device) -> Tensor:
