@@ -134,7 +134,8 @@ def test_an_expired_session_comes_back(start_server, said):
 
 def test_an_older_store_is_replaced_and_its_other_slots_kept(replica, said, tmp_path):
     server = replica()
-    with fp8d.connect(server.address) as client, client.session() as session:
+    # An outage has one warning. During a slow restart, a lease's renewal would give it first.
+    with fp8d.connect(server.address) as client, client.session(keep_alive=False) as session:
         with client.attach(session.id) as other:
             other.observe({"theirs": 4.0})
         run = Run(session).train(3, other_slot=True)
