@@ -15,7 +15,7 @@ import fp8d
 from fp8d.torch import convert, tie
 from fp8d.v1 import session_pb2
 from interrupting import MARKS, interrupted, on_another_thread
-from torch_testing import assert_same, needs_engine, random
+from torch_testing import assert_same, needs_engine, needs_gpu, random
 
 pytestmark = MARKS
 OURS = f"{fp8d.__path__[0]}/"
@@ -47,7 +47,10 @@ class Training:
         self.tie = tie(self.model, torch.optim.SGD(self.model.parameters(), 0))
 
     def forward(self, size):
-        return self.model(size * random(8, 32)).detach()
+        return self.model(size * random(8, 32).to(self.model.weight.device)).detach()
+
+    def state(self):
+        return json.loads(self.tie.state_dict()["session"])
 
     def assert_resumes_in(self, twin, size):
         twin.tie.load_state_dict(self.tie.state_dict())
@@ -127,7 +130,7 @@ def test_the_open_amaxes_of_a_checkpoint_are_committed_once():
     def finish(training):
         training.forward(1)
         training.tie.step()
-        return json.loads(training.tie.state_dict()["session"])["slots"]
+        return training.state()["slots"]
 
     unbroken = Training(None, "local")
     unbroken.forward(100)
@@ -139,9 +142,34 @@ def test_the_open_amaxes_of_a_checkpoint_are_committed_once():
         resumed.tie.load_state_dict(saved)
         if not interrupted(resumed.tie.step, point, OURS):
             break
-        if json.loads(resumed.tie.state_dict()["session"])["step"] == 0:
+        if resumed.state()["step"] == 0:
             resumed.tie.step()
         assert finish(resumed) == expected, f"after point {point}"
+    assert point > 10
+
+
+@needs_engine
+@needs_gpu
+def test_the_first_step_after_a_move_to_the_gpu_can_be_repeated():
+    def moved():
+        training = Training(None, "local")
+        training.forward(1)
+        training.tie.step()
+        training.model.cuda()
+        training.forward(2)
+        return training
+
+    unbroken = moved()
+    unbroken.tie.step()
+    slots, output = unbroken.state()["slots"], unbroken.forward(1.9)
+    for point in itertools.count():
+        training = moved()
+        if not interrupted(training.tie.step, point, OURS):
+            break
+        if training.state()["step"] == 1:
+            training.tie.step()
+        assert training.state()["slots"] == slots, f"after point {point}"
+        assert_same(training.forward(1.9), output)
     assert point > 10
 
 

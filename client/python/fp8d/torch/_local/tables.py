@@ -60,16 +60,8 @@ class DeviceTables:
 
     def add_device(self, device: torch.device) -> None:
         with self._lock:
-            if device in self._tables:
-                return
-            self.wait()
-            before = self._tables, self._staging
-            try:
-                self._tables = self._tables | {device: _new_table(0, device)}
-                self._write(_TOTALS)
-            except BaseException:
-                self._tables, self._staging = before
-                raise
+            if device not in self._tables:
+                self._replace_tables(self._tables | {device: _new_table(0, device)}, _TOTALS)
 
     def restart(self, open_amaxes: Sequence[tuple[str, str, float]]) -> None:
         """Takes the history's scales, and replaces what the open step has found."""
@@ -169,12 +161,22 @@ class DeviceTables:
             return
         if table[: self._rows, _ELEMENTS:].any():
             return
-        amaxes = self.amaxes()
-        self._tables = {d: t for d, t in self._tables.items() if d != engine.CPU}
+        others = {d: t for d, t in self._tables.items() if d != engine.CPU}
+        home = next(iter(others))
+        self.set_amaxes(torch.arange(self._rows, device=home), self.amaxes().to(home))
         self._views.clear()
-        self._write(0)
-        home = next(iter(self._tables))
-        self.set_amaxes(torch.arange(self._rows, device=home), amaxes.to(home))
+        self._replace_tables(others, 0)
+
+    def _replace_tables(self, tables: dict[torch.device, Tensor], words: int) -> None:
+        """After an exception, the old tables are still in use, with their staging memory."""
+        self.wait()
+        before = self._tables, self._staging
+        try:
+            self._tables = tables
+            self._write(words)
+        except BaseException:
+            self._tables, self._staging = before
+            raise
 
     def _write(self, words: int) -> None:
         """Makes room for every row, and writes each row's first `words` from the history."""
