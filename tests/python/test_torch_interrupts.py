@@ -3,6 +3,9 @@
 import contextlib
 import itertools
 import json
+import subprocess
+import sys
+import threading
 import time
 from functools import partial
 from unittest import mock
@@ -227,3 +230,94 @@ def test_a_pass_after_an_interrupted_upload_has_the_present_weights(shared_serve
             if not was_interrupted:
                 break
         assert point > 100
+
+
+def senders():
+    return {thread for thread in threading.enumerate() if thread.name == "fp8d-steps"}
+
+
+@needs_engine
+def test_an_interrupted_takeover_of_the_state_leaves_one_sender(shared_server):
+    with shared_server("cpu").connect(timeout=10) as client:
+        for point in itertools.count():
+            with client.session() as session:
+                before, model = senders(), nn.Linear(32, 32, device="meta")
+                convert(model, session, where="local", filter=lambda *_: True)
+                move = partial(model.to_empty, device="cpu")
+                if not interrupted(move, point, "threading.py"):
+                    break
+                move().reset_parameters()
+                model(random(8, 32))
+                assert session.step() == session.info().step == 1
+                assert len(senders() - before) == 1, f"after point {point}"
+        assert point > 10
+
+
+@needs_engine
+def test_steps_reach_the_server_after_an_interrupted_refresh(shared_server):
+    server = shared_server("cpu")
+    with server.connect(timeout=10) as client:
+        for point in itertools.count():
+            with client.session() as session:
+                training = Training(session, "local")
+                server.stub.Step(session_pb2.StepRequest(session_id=session.id, step=0))
+                if not interrupted(session.refresh, point, f"{OURS}_calls/trainer_link.py"):
+                    break
+                assert session.refresh() == 1
+                training.forward(1)
+                training.tie.step()
+                assert session.info().step == 2, f"after point {point}"
+        assert point > 10
+
+
+@needs_engine
+@pytest.mark.filterwarnings("ignore:.*now run in this process")
+@pytest.mark.parametrize("where", ["local", "server"])
+def test_a_model_goes_on_alone_after_an_interrupted_close(start_server, where):
+    def trained():
+        training = Training(client.session(), where)
+        training.forward(1)
+        training.tie.step()
+        return training
+
+    with start_server().connect() as client:
+        unbroken = trained()
+        unbroken.session.close()
+        expected = unbroken.forward(0.9)
+        for point in itertools.count():
+            training = trained()
+            if not interrupted(training.session.close, point, OURS):
+                break
+            training.session.close()
+            assert_same(training.forward(0.9), expected)
+        assert point > 10
+
+
+@needs_engine
+@pytest.mark.parametrize("where", ["local", "server"])
+def test_a_failed_gpu_does_not_keep_a_session_open(start_server, where):
+    with start_server().connect() as client:
+        training = Training(client.session(), where)
+        training.forward(1)
+        with (
+            mock.patch("fp8d.torch._local.tables.DeviceTables.wait", side_effect=RuntimeError),
+            pytest.raises(RuntimeError),
+        ):
+            training.session.close()
+        assert not client.sessions()
+
+
+@needs_engine
+def test_a_models_session_can_be_closed_at_exit(start_server):
+    server = start_server()
+    script = (
+        "import atexit, sys, torch, fp8d.torch;"
+        "session = fp8d.connect(sys.argv[1]).session();"
+        "model = fp8d.torch.convert(torch.nn.Linear(32, 32), session, filter=lambda *_: True);"
+        "model(torch.ones(8, 32));"
+        "atexit.register(session.close)"
+    )
+    command = [sys.executable, "-c", script, server.address]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120, check=True)
+    assert "Traceback" not in ended.stderr
+    assert not server.client.sessions()

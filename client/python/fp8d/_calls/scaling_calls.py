@@ -21,6 +21,7 @@ from fp8d._recovery.session_failover import SessionFailover
 from fp8d._recovery.state_backup import StateBackup
 from fp8d._recovery.step_ledger import Seen, observe_request
 from fp8d._tensors.enums import FORMATS
+from fp8d._transport.interrupts import all_or_nothing
 from fp8d.v1 import run_pb2, session_pb2, tensor_pb2
 
 
@@ -128,16 +129,21 @@ class ScalingCalls(Endpoint):
 
         That call makes it and loads the state into it. It must not refer to the session.
         """
+
+        def start(state: dict[str, Any]) -> TrainerLink:
+            trainer = make()
+            trainer.load(state)
+            self._link = TrainerLink(self._failover, trainer, state)
+            weakref.finalize(self, self._link.finish)
+            return self._link
+
         with self._link_lock:
-            if self._link is None:
+            if (link := self._link) is None:
                 opened = self._failover.session
                 unused = self._failover.ledger.step == opened.slot_count == 0
                 state = scaling_state.initial(opened) if unused else self.state_dict()
-                trainer = make()
-                trainer.load(state)
-                self._link = TrainerLink(self._failover, trainer, state)
-                weakref.finalize(self, self._link.finish)
-            return self._link.trainer
+                link = all_or_nothing(partial(start, state))
+            return link.trainer
 
     def _back_up(self) -> None:
         """From now on, an owner makes the session again if a server without a store loses it."""

@@ -182,7 +182,7 @@ class Session(ScalingCalls):
     def _go_on_in(
         self, state: session_pb2.SessionState, server: Server | None, session: session_pb2.Session
     ) -> None:
-        """It needs no answer from a server, so that no deadline can stop it halfway."""
+        """A deadline or an absent server only skips its calls, so neither stops it halfway."""
         failover, link = self._failover, self._link
         with contextlib.suppress(DeadlineExceededError):
             self._leave()
@@ -221,10 +221,18 @@ class Session(ScalingCalls):
 
     def close(self) -> None:
         """Deletes a session that this object opened, and detaches from any other."""
-        if before_close := self._before_close:
-            self._before_close = None
+        try:
+            if self._before_close:
+                all_or_nothing(self._run_before_close)
+        finally:
+            # It is still set if Ctrl-C came first, and then it needs the session in a later close.
+            if self._before_close is None:
+                self._leave()
+
+    def _run_before_close(self) -> None:
+        before_close, self._before_close = self._before_close, None
+        if before_close:
             before_close(self)
-        self._leave()
 
     def _leave(self) -> None:
         if self._failover.owned:

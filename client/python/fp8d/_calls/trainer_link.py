@@ -18,6 +18,7 @@ from fp8d._recovery.search import open_session
 from fp8d._recovery.server_slots import Amax, ServerSlots, merge_open_amaxes
 from fp8d._recovery.session_failover import SessionFailover
 from fp8d._recovery.step_ledger import Seen
+from fp8d._transport.interrupts import all_or_nothing
 from fp8d._transport.retrying_channel import Server
 from fp8d._transport.scope import deadline
 from fp8d.v1 import session_pb2, tensor_pb2
@@ -125,8 +126,7 @@ class TrainerLink:
             state |= {"slots": own | state["slots"], "checksum": None}
             opened = [(name, slot["format"], slot["open_amax"]) for name, slot in own.items()]
             merge_open_amaxes(state["slots"], opened)
-            self.load(state)
-            self.start(state)
+            all_or_nothing(lambda: self._start_again(state))
         return self._step
 
     def load(self, state: Mapping[str, Any]) -> None:
@@ -152,6 +152,10 @@ class TrainerLink:
                 self.settle()
             self._sender.close()
             self._failover.unfollow(self.log)
+
+    def _start_again(self, state: Mapping[str, Any]) -> None:
+        self.load(state)
+        self.start(state)
 
     def _resume(self) -> None:
         self._failover.follow(self)

@@ -69,6 +69,7 @@ class Failover(abc.ABC):
         # Before any lock is taken, or any input copied into memory that the parent allocates from.
         self.settings.check_process()
         scope, timeout = current_scope(), self.settings.timeout
+        # A deadline is copied, so that a call which outlasts its `with` block keeps it.
         if timeout is None and scope.expiry == math.inf:
             return self._run(work, args, kwargs)
         return scope.with_default(timeout).run(lambda: self._run(work, args, kwargs))

@@ -107,9 +107,9 @@ class Connection:
     def start(self, request: Message, metadata: Metadata, seconds: float) -> Callable[[], Any]:
         """Makes one attempt, in the background; returns the function that awaits its answer."""
         try:
+            rpc, headers = self._rpc(type(request)), self._credentials.metadata + metadata
             # Ctrl-C could come after gRPC has counted the future, and before it has started the
             # thread that serves the channel's futures. Then none of them would ever end.
-            rpc, headers = self._rpc(type(request)), self._credentials.metadata + metadata
             with interruptible:
                 future = uninterrupted(lambda: rpc.future(request, seconds, headers)).result()
         except ValueError:

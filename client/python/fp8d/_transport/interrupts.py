@@ -89,8 +89,11 @@ def all_or_nothing(work: Callable[[], _Result]) -> _Result:
 
 def _start(work: Callable[[], _Result], outcome: Future[_Result]) -> None:
     arguments = _run, work, outcome
-    with interruptible:
-        threading.Thread(target=copy_context().run, args=arguments, daemon=True).start()
+    try:
+        with interruptible:
+            threading.Thread(target=copy_context().run, args=arguments, daemon=True).start()
+    except RuntimeError:  # No thread can start in atexit, where programs close their sessions.
+        _run(work, outcome)
 
 
 def _run(work: Callable[[], _Result], outcome: Future[_Result]) -> None:

@@ -15,6 +15,7 @@ import fp8d
 import fp8d_engine
 from fp8d._calls.trainer import StepRecord
 from fp8d._recovery import scaling_state
+from fp8d._transport.interrupts import all_or_nothing
 from fp8d.torch._local.tables import DeviceTables
 from fp8d.torch._steps import OPERANDS, layers_by_table
 
@@ -159,13 +160,7 @@ class LocalScaling:
     def load(self, state: Mapping[str, Any]) -> None:
         checked = scaling_state.to_dict(scaling_state.from_dict(state))
         self.settle()
-        try:
-            self._load(checked)
-        except fp8d.InvalidArgumentError:
-            raise
-        except BaseException:
-            self._load(checked)  # Or Ctrl-C could leave the tables with the old history's scales.
-            raise
+        all_or_nothing(lambda: self._load(checked))
 
     def _load(self, checked: dict[str, Any]) -> None:
         try:
