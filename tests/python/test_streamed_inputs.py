@@ -1,5 +1,7 @@
 """Inputs that the server reads while their client is still writing them."""
 
+import time
+
 import numpy as np
 import pytest
 
@@ -177,6 +179,18 @@ def test_a_slow_copy_is_sent_again_once(server, session, plain, x, monkeypatch):
     assert_identical(session.quantize(x, delayed="x").data, plain.quantize(x).data)
     assert refusals() == before + 1
     assert session.slot("x").open_amax == abs(x).max()
+
+
+def test_a_view_that_must_be_gathered_is_whole_before_the_call(server, session, plain, monkeypatch):
+    def held_up(copy):
+        time.sleep(0.1)
+        work(copy)
+
+    view, work = normal((2, 1024, 2051)).transpose(0, 2, 1), host_copy.HostCopy._work
+    before = server.metric("fp8d_calls_total", code="FAILED_PRECONDITION")
+    monkeypatch.setattr(host_copy.HostCopy, "_work", held_up)
+    assert_identical(session.quantize(view).data, plain.quantize(view).data)
+    assert server.metric("fp8d_calls_total", code="FAILED_PRECONDITION") == before
 
 
 def test_a_failed_copy_is_never_counted_as_whole(session, x, monkeypatch):

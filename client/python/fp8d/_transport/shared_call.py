@@ -93,7 +93,9 @@ class SharedCall(BufferCodec):
             self.put_inline(tensor, message)
             return
         source = describe(tensor, message)
-        may_stream = source.gpu is None and not self._streamed and size >= _MIN_STREAMED_BYTES
+        # Gathering a strided view can take longer than the server waits.
+        copies_fast = source.gpu is None and source.contiguous
+        may_stream = copies_fast and not self._streamed and size >= _MIN_STREAMED_BYTES
         # A streamed input is followed by its count of written bytes.
         end = aligned(size)
         sizes = deque([end + aligned(8) if may_stream else end])
