@@ -1,5 +1,6 @@
 """Which transport a client takes, the reasons that it gives, and what insisting raises."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import pytest
 import fp8d
 import reference
 from fp8d._transport import arena
+from raw import eventually
 from reference import assert_matches, normal
 
 X = normal((512, 512))
@@ -96,6 +98,27 @@ def test_idle_buffers_are_given_back(server, monkeypatch):
         while session.info().memory_bytes:
             assert time.monotonic() < deadline
             time.sleep(0.02)
+
+
+@pytest.mark.parametrize("ending", ["", "del client"], ids=["kept", "dropped"])
+def test_a_program_that_never_closes_its_client_leaves_no_session(start_server, ending):
+    server = start_server()
+    script = (
+        "import sys, numpy, fp8d; client = fp8d.connect(sys.argv[1]);"
+        f"q = client.quantize(numpy.ones(1 << 18, 'f')); assert client.sessions(); {ending}"
+    )
+    command = [sys.executable, "-c", script, server.unix_address]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=60, check=True)
+    assert not ended.stderr
+    assert not server.client.sessions()
+
+
+def test_a_dropped_client_deletes_its_hidden_session(start_server):
+    server = start_server()
+    q = server.connect().quantize(X)
+    gc.collect()
+    assert eventually(lambda: not server.client.sessions())
+    assert_matches(q, reference.quantize(X))
 
 
 def test_the_hidden_session(start_server):

@@ -75,7 +75,10 @@ def all_or_nothing(work: Callable[[], _Result]) -> _Result:
     """Ctrl-C takes effect before `work` starts, or when it has ended. A second one does at once."""
     outcome: Future[_Result] = Future()
     try:
-        _start(work, outcome)
+        try:
+            _start(work, outcome)
+        except RuntimeError:  # Python 3.12.2, for one, starts no thread in `atexit`.
+            _run(work, outcome)
         with interruptible:
             return outcome.result()
     except BaseException:
@@ -89,11 +92,8 @@ def all_or_nothing(work: Callable[[], _Result]) -> _Result:
 
 def _start(work: Callable[[], _Result], outcome: Future[_Result]) -> None:
     arguments = _run, work, outcome
-    try:
-        with interruptible:
-            threading.Thread(target=copy_context().run, args=arguments, daemon=True).start()
-    except RuntimeError:  # No thread can start in atexit, where programs close their sessions.
-        _run(work, outcome)
+    with interruptible:
+        threading.Thread(target=copy_context().run, args=arguments, daemon=True).start()
 
 
 def _run(work: Callable[[], _Result], outcome: Future[_Result]) -> None:

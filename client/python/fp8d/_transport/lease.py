@@ -1,5 +1,6 @@
 """Keeps a session alive while its holder is busy elsewhere."""
 
+import atexit
 import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -15,6 +16,8 @@ from fp8d.v1 import session_pb2
 _RENEWALS_PER_LEASE = 4
 # Short, since a client that dies leaves such a session's memory behind for this long.
 _TRANSFER_LEASE_SECONDS = 60.0
+# By id. Left to expire, such a session would look like that of a client that died.
+_TRANSFER_SESSIONS: dict[str, RetryingChannel] = {}
 
 
 def period_of(session: session_pb2.Session) -> float:
@@ -51,10 +54,24 @@ def repeat(
 
 
 def open_transfer_session(channel: RetryingChannel, stop: Cancellation) -> session_pb2.Session:
-    """Opens a session for the buffers of calls that have none, kept alive until `stop`."""
+    """Opens a session for the buffers of calls that have none, which `stop` or the exit ends."""
     lease = min(_TRANSFER_LEASE_SECONDS, channel.limits.max_lease_seconds)
     create = session_pb2.CreateSessionRequest(label="transfer", lease_seconds=lease)
     session: session_pb2.Session = channel.call(create).session
-    renew = session_pb2.RenewSessionRequest(session_id=session.id)
-    repeat(partial(channel.connection.call, renew), period_of(session), period_of(session), stop)
+    _TRANSFER_SESSIONS[session.id] = channel
+    renew = partial(channel.connection.call, session_pb2.RenewSessionRequest(session_id=session.id))
+    period = period_of(session)
+    repeat(renew, period, period, stop, partial(delete_transfer_session, session.id))
     return session
+
+
+def delete_transfer_session(session_id: str) -> None:
+    if channel := _TRANSFER_SESSIONS.get(session_id):
+        channel.release(session_pb2.DeleteSessionRequest(session_id=session_id))
+        _TRANSFER_SESSIONS.pop(session_id, None)
+
+
+@atexit.register
+def _delete_transfer_sessions() -> None:
+    for session_id in list(_TRANSFER_SESSIONS):
+        delete_transfer_session(session_id)

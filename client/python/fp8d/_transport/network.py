@@ -29,7 +29,7 @@ from fp8d._transport.tensor_codec import (
     aligned,
     describe,
 )
-from fp8d.v1 import buffer_pb2, session_pb2, tensor_pb2
+from fp8d.v1 import buffer_pb2, tensor_pb2
 
 # Up to here, a buffer's further round trips cost more than its stripes save.
 _INLINE_BYTES = 4 << 20
@@ -93,9 +93,8 @@ class Network:
     def _open_session(self, cleanup: contextlib.ExitStack) -> str:
         ended = Cancellation()
         session_id = lease.open_transfer_session(self.channel, ended).id
-        delete = session_pb2.DeleteSessionRequest(session_id=session_id)
-        cleanup.callback(self.channel.release, delete)
         cleanup.callback(ended.request)
+        cleanup.callback(lease.delete_transfer_session, session_id)
         return session_id
 
     def _pack(self, items: Items, sizes: list[InlineSizes]) -> Iterator[tuple[Items, int, int]]:

@@ -101,12 +101,11 @@ class TransferBuffers:
 
     def close(self, *, session_ends: bool) -> None:
         """Frees the server's side of the shared memory. Tensors that lie in it stay valid."""
-        self._closed.request()
         for arena in list(self.arenas.values()):
             arena.clear(delete=not (session_ends or self.hidden))
-        if self.hidden and self._session:
-            delete = session_pb2.DeleteSessionRequest(session_id=self._session.id)
-            self._channel.release(delete)
+        if self.hidden:
+            lease.delete_transfer_session(self.session_id)
+        self._closed.request()
 
     def _candidates(self, place: Place) -> tuple[Place, ...]:
         """The kinds of shared memory to try for a tensor, best first."""
@@ -134,7 +133,8 @@ class TransferBuffers:
         with self._lock:
             if self._session is None:
                 self._session = lease.open_transfer_session(self._channel, self._closed)
-                weakref.finalize(self, self._closed.request)
+                # At exit, `lease` deletes the session itself, since no thread may then be at work.
+                weakref.finalize(self, self._closed.request).atexit = False
             mapper = Mapper(self._channel, self.path, self._session, kind)
             return self.arenas.setdefault(kind, Arena(mapper))
 
