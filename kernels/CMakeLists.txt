@@ -6,9 +6,12 @@ target_link_libraries(fp8d_shared_memory PUBLIC absl::statusor PRIVATE absl::str
 
 add_library(fp8d_kernels_cpu STATIC
   cpu/backend.cc cpu/cast.cc cpu/container.cc cpu/context.cc cpu/convert.cc cpu/grouped_cast.cc
-  cpu/grouped_matmul.cc cpu/matmul.cc cpu/rope.cc cpu/routing.cc cpu/source.cc cpu/spans.cc)
-# A fused multiply-add rounds once where the arithmetic says twice.
-target_compile_options(fp8d_kernels_cpu PRIVATE -O3 -fopenmp-simd -ffp-contract=off -Werror=switch)
+  cpu/grouped_matmul.cc cpu/matmul.cc cpu/rope.cc cpu/routing.cc cpu/source.cc cpu/spans.cc
+  cpu/transpose.cc)
+# A fused multiply-add rounds once where the arithmetic says twice. A function that may be interposed
+# is not inlined into Vectorized(), and would keep the baseline's instructions.
+target_compile_options(fp8d_kernels_cpu PRIVATE
+  -O3 -fopenmp-simd -ffp-contract=off -fno-semantic-interposition -Werror=switch)
 target_include_directories(fp8d_kernels_cpu SYSTEM PRIVATE ${OpenBLAS_INCLUDE_DIRS})
 target_link_libraries(fp8d_kernels_cpu
   PUBLIC absl::statusor PRIVATE fp8d_shared_memory absl::strings TBB::tbb ${OpenBLAS_LIBRARIES})

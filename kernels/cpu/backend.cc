@@ -101,7 +101,7 @@ class CpuBackend final : public Backend {
   std::string name() const override { return "cpu"; }
   std::string description() const override {
     return absl::StrCat(context_.threads, context_.threads == 1 ? " thread, " : " threads, ",
-                        context_.loops->instruction_set);
+                        context_.loops->name);
   }
   std::string uuid() const override { return ""; }
   size_t memory_bytes() const override {

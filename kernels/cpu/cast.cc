@@ -8,14 +8,15 @@
 #include <atomic>
 #include <functional>
 #include <utility>
+#include <vector>
 
 #include "kernels/cpu/source.h"
+#include "kernels/cpu/transpose.h"
 
 namespace fp8d::cpu {
 namespace {
 
-// The rows that are cast together before they are transposed: one cache line of the output.
-constexpr int64_t kBandRows = 64;
+constexpr int64_t kMaxKeptElements = 128 * kSpan / 2;
 
 void AtomicMax(float& amax, float value) {
   const std::atomic_ref shared(amax);
@@ -31,6 +32,12 @@ void AtomicAdd(T& total, T value) {
 
 struct Cell {
   int64_t row, row_end, col, col_end;
+  // The values from (row, col) on, if they have been produced already.
+  Rows<const float> kept;
+
+  const float* KeptAt(int64_t at_row, int64_t at_col) const {
+    return kept ? kept.data + (at_row - row) * kept.pitch + (at_col - col) : nullptr;
+  }
 };
 
 class Caster {
@@ -65,6 +72,7 @@ class Caster {
       ForEachCell([&](Cell cell) {
         if (HasWholeRuns()) return CastRuns(cell);
         if (!group_.spans_rows()) {
+          cell.kept = Keep(cell);
           Measure(cell);
           SetScales(cell);
         }
@@ -114,6 +122,20 @@ class Caster {
     });
   }
 
+  // Runs a producer once for a cell that is read twice, unless the cell would not fit the cache.
+  Rows<const float> Keep(Cell cell) const {
+    const auto [rows, cols] = std::pair(cell.row_end - cell.row, cell.col_end - cell.col);
+    if (job_.source.producer == Producer::kNone || rows * cols > kMaxKeptElements) return {};
+    thread_local std::vector<float> kept(kMaxKeptElements);
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t col = 0; col < cols; col += kSpan) {
+        reader_.Read(cell.row + row, cell.col + col, std::min(kSpan, cols - col),
+                     &kept[row * cols + col]);
+      }
+    }
+    return {kept.data(), cols};
+  }
+
   // Calls body(row, col, values, count) for each run of a cell's values that shares a scale, or
   // for whole spans if each column has its own. The values are fp32 then, and with `widens`.
   template <typename Body>
@@ -124,7 +146,9 @@ class Caster {
       for (int64_t col = cell.col; col < cell.col_end; col += kSpan) {
         const int64_t count = std::min(kSpan, cell.col_end - col);
         SpanValues values = floats;
-        if (widens || per_column()) {
+        if (cell.kept) {
+          values = cell.KeptAt(row, col);
+        } else if (widens || per_column()) {
           reader_.Read(row, col, count, floats);
         } else {
           values = reader_.Peek(row, col, count, floats);
@@ -235,20 +259,20 @@ class Caster {
     if (!transposed) {
       return CastInto(cell, {data.data + cell.row * data.pitch + cell.col, data.pitch});
     }
+    constexpr int64_t kBandRows = kTransposedRows;
     constexpr int64_t kBandCols = 256;
     uint8_t band[kBandRows][kBandCols];
     for (int64_t row = cell.row; row < cell.row_end; row += kBandRows) {
       for (int64_t col = cell.col; col < cell.col_end; col += kBandCols) {
         const int64_t rows = std::min(kBandRows, cell.row_end - row);
         const int64_t cols = std::min(kBandCols, cell.col_end - col);
-        CastInto({row, row + rows, col, col + cols}, {band[0], kBandCols});
+        const Rows<const float> kept{cell.KeptAt(row, col), cell.kept.pitch};
+        CastInto({row, row + rows, col, col + cols, kept}, {band[0], kBandCols});
         for (int64_t r = 0; data && r < rows; ++r) {
           std::copy_n(band[r], cols, data.data + (row + r) * data.pitch + col);
         }
-        for (int64_t c = 0; c < cols; ++c) {
-          uint8_t* to = transposed.data + (col + c) * transposed.pitch + row;
-          for (int64_t r = 0; r < rows; ++r) to[r] = band[r][c];
-        }
+        Transpose({band[0], kBandCols}, rows, cols,
+                  {transposed.data + col * transposed.pitch + row, transposed.pitch});
       }
     }
   }

@@ -4,6 +4,8 @@
 #include <cstring>
 #include <utility>
 
+#include "kernels/cpu/transpose.h"
+
 namespace fp8d::cpu {
 
 void ReadScaled(const SpanLoops& loops, const ScaledMatrix& matrix, int64_t row, int64_t col,
@@ -21,11 +23,13 @@ void ReadScaled(const SpanLoops& loops, const ScaledMatrix& matrix, int64_t row,
     loops.widen(gathered, matrix.dtype, count, values);
   }
   const int shift = matrix.layout.group.col_shift;
-  for (int64_t i = 0; i < count;) {
-    const float factor = matrix.Factor(row, col + i);
-    const int64_t end = std::min(count, ((((col + i) >> shift) + 1) << shift) - col);
-    for (; i < end; ++i) values[i] *= factor;
-  }
+  Vectorized(loops.set, [&] {
+    for (int64_t i = 0; i < count;) {
+      const float factor = matrix.Factor(row, col + i);
+      const int64_t end = std::min(count, ((((col + i) >> shift) + 1) << shift) - col);
+      for (; i < end; ++i) values[i] *= factor;
+    }
+  });
 }
 
 void Convert(const Context& context, const ConvertJob& job) {
@@ -49,15 +53,16 @@ void Convert(const Context& context, const ConvertJob& job) {
 }
 
 void Repack(const Context& context, const RepackJob& job) {
-  constexpr int64_t kBandRows = 64;  // One cache line of a transposed output.
-  const auto [down, across] = job.transpose ? std::pair<int64_t, int64_t>(1, job.output.pitch)
-                                            : std::pair<int64_t, int64_t>(job.output.pitch, 1);
-  ParallelFor(context, CeilDiv(job.rows, kBandRows), job.rows * job.cols, [&](int64_t band) {
-    const int64_t end = std::min(job.rows, (band + 1) * kBandRows);
-    for (int64_t col = 0; col < job.cols; ++col) {
-      for (int64_t row = band * kBandRows; row < end; ++row) {
-        job.output.data[row * down + col * across] = job.input.data[row * job.input.pitch + col];
-      }
+  const auto [from, to] = std::pair(job.input, job.output);
+  ParallelFor(context, CeilDiv(job.rows, kTransposedRows), job.rows * job.cols, [&](int64_t band) {
+    const int64_t first = band * kTransposedRows;
+    const int64_t rows = std::min(kTransposedRows, job.rows - first);
+    if (job.transpose) {
+      return Transpose({from.data + first * from.pitch, from.pitch}, rows, job.cols,
+                       {to.data + first, to.pitch});
+    }
+    for (int64_t row = first; row < first + rows; ++row) {
+      std::copy_n(from.data + row * from.pitch, job.cols, to.data + row * to.pitch);
     }
   });
 }

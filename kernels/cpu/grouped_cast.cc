@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/cpu/grouped.h"
+#include "kernels/cpu/transpose.h"
 
 namespace fp8d::cpu {
 namespace {
@@ -104,9 +105,7 @@ void StoreDirect(const GroupedCastJob& job, const Tile& tile) {
 void StoreTransposed(const GroupedCastJob& job, const Tile& tile) {
   if (job.transposed == nullptr) return;
   uint8_t* to = job.transposed + (tile.band * job.source.cols + tile.col) * kBand;
-  for (int col = 0; col < tile.cols; ++col) {
-    for (int row = 0; row < kBand; ++row) *to++ = tile.bytes[row][col];
-  }
+  Transpose({tile.bytes[0], kBand}, kBand, tile.cols, {to, kBand});
 }
 
 SpanTally Measure(const SpanLoops& loops, const Tile& tile) {

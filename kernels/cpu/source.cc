@@ -2,8 +2,35 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
 namespace fp8d::cpu {
+namespace {
+
+void ActivateAll(Activation activation, bool derivative, int64_t count, float* values) {
+  const auto loop = [&](Activation known, bool known_derivative) {
+    for (int64_t i = 0; i < count; ++i) values[i] = Activate(known, known_derivative, values[i]);
+  };
+  // With constants, SiLU's loops vectorize. The others call libm.
+  if (activation != Activation::kSilu) return loop(activation, derivative);
+  derivative ? loop(Activation::kSilu, true) : loop(Activation::kSilu, false);
+}
+
+// Adds term(i) for each i below `count`, in the same order under every instruction set.
+template <typename Term>
+double Sum(int64_t count, Term term) {
+  constexpr int kLanes = 16;
+  double lanes[kLanes] = {};
+  int64_t i = 0;
+  for (; i + kLanes <= count; i += kLanes) {
+#pragma omp simd
+    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] += term(i + lane);
+  }
+  for (; i < count; ++i) lanes[0] += term(i);
+  return std::accumulate(lanes, lanes + kLanes, 0.0);
+}
+
+}  // namespace
 
 void SourceReader::Widen(Rows<const void> matrix, Span span, float* to) const {
   context_.loops->widen(ElementAt(matrix.data, source_.dtype, span.row * matrix.pitch + span.col),
@@ -45,18 +72,18 @@ void SourceReader::FindRowMoments(int64_t row) const {
   double g_sum = 0;
   double gx_sum = 0;
   float x[kSpan];
-  float g[kSpan] = {};
+  float g[kSpan];
   for (int64_t col = 0; col < source_.cols; col += kSpan) {
     const Span span{row, col, std::min(kSpan, source_.cols - col)};
     ReadX(span, x);
-    if (source_.is_norm_backward()) ReadG(span, g);
     if (source_.is_centered() && col == 0) origin = x[0];
-#pragma omp simd reduction(+ : x_sum, xx_sum, g_sum, gx_sum)
-    for (int64_t i = 0; i < span.count; ++i) {
-      x_sum += x[i] - origin;
-      xx_sum += (x[i] - origin) * (x[i] - origin);
-      g_sum += g[i];
-      gx_sum += g[i] * (x[i] - origin);
+    const auto moved = [&](int64_t i) { return x[i] - origin; };
+    xx_sum += Sum(span.count, [&](int64_t i) { return moved(i) * moved(i); });
+    if (source_.is_centered()) x_sum += Sum(span.count, moved);
+    if (source_.is_norm_backward()) {
+      ReadG(span, g);
+      gx_sum += Sum(span.count, [&](int64_t i) { return g[i] * moved(i); });
+      if (source_.is_centered()) g_sum += Sum(span.count, [&](int64_t i) { return g[i]; });
     }
     if (const Rows<void> sum = source_.sum) {
       context_.loops->narrow(x, span.count, source_.dtype,
@@ -73,7 +100,7 @@ void SourceReader::FindRowMoments(int64_t row) const {
 
 void SourceReader::FindMoments() const {
   ParallelFor(context_, source_.rows, source_.rows * source_.cols,
-              [&](int64_t row) { FindRowMoments(row); });
+              [&](int64_t row) { Vectorized(context_.loops->set, [&] { FindRowMoments(row); }); });
 }
 
 void SourceReader::ReadSwiGluBackward(Span span, float* values) const {
@@ -106,6 +133,12 @@ SpanValues SourceReader::Peek(int64_t row, int64_t col, int64_t count, float* va
 
 void SourceReader::Read(int64_t row, int64_t col, int64_t count, float* values) const {
   const Span span{row, col, count};
+  if (source_.producer == Producer::kNone) return Widen(source_.input, span, values);
+  Vectorized(context_.loops->set, [&] { Produce(span, values); });
+}
+
+void SourceReader::Produce(Span span, float* values) const {
+  const int64_t count = span.count;
   float other[kSpan];
   const auto add = [&](const auto& term) {
     if (!term) return;
@@ -119,7 +152,7 @@ void SourceReader::Read(int64_t row, int64_t col, int64_t count, float* values) 
   };
   switch (source_.producer) {
     case Producer::kNone:
-      return Widen(source_.input, span, values);
+      return;
     case Producer::kSwiGlu:
       Widen(source_.input, span, values);
       Widen(source_.second, span, other);
@@ -130,10 +163,7 @@ void SourceReader::Read(int64_t row, int64_t col, int64_t count, float* values) 
     case Producer::kActivation:
     case Producer::kActivationBackward:
       Widen(source_.input, span, values);
-      for (int64_t i = 0; i < count; ++i) {
-        values[i] =
-            Activate(source_.activation, source_.producer != Producer::kActivation, values[i]);
-      }
+      ActivateAll(source_.activation, source_.producer != Producer::kActivation, count, values);
       multiply(source_.second);
       return multiply(source_.third);
     case Producer::kLayerNorm:
@@ -145,7 +175,7 @@ void SourceReader::Read(int64_t row, int64_t col, int64_t count, float* values) 
     case Producer::kRmsNormBackward:
       ReadG(span, values);
       ReadY(span, other);
-      const Moments m = source_.moments[row];
+      const Moments m = source_.moments[span.row];
       for (int64_t i = 0; i < count; ++i) {
         values[i] = (values[i] - m.g_mean - other[i] * m.gy_mean) * m.rstd;
       }

@@ -40,6 +40,7 @@ class SourceReader {
   void ReadX(Span span, float* x) const;
   void ReadY(Span span, float* y) const;
   void ReadG(Span span, float* g) const;
+  void Produce(Span span, float* values) const;
   void ReadSwiGluBackward(Span span, float* values) const;
   void FindRowMoments(int64_t row) const;
   template <typename ReadSpan>

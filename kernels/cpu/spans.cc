@@ -231,34 +231,10 @@ uint32_t CastRuns(SpanValues values, int64_t count, int64_t run, ScaleRule rule,
   });
 }
 
-// Each compiles a loop, with all that it calls, for one instruction set.
-template <auto kLoop>
-struct Portable {
-  template <typename... Args>
-  [[gnu::flatten]] static auto Run(Args... args) {
-    return kLoop(args...);
-  }
-};
-
-template <auto kLoop>
-struct Avx2 {
-  template <typename... Args>
-  [[gnu::flatten, gnu::target("avx2")]] static auto Run(Args... args) {
-    return kLoop(args...);
-  }
-};
-
-template <auto kLoop>
-struct Avx512 {
-  template <typename... Args>
-  [[gnu::flatten, gnu::target("avx512bw,avx512vl")]] static auto Run(Args... args) {
-    return kLoop(args...);
-  }
-};
-
 template <template <auto> typename For>
-SpanLoops Build(const char* name) {
-  return {name,
+SpanLoops Build(InstructionSet set, const char* name) {
+  return {set,
+          name,
           For<Widen>::Run,
           For<Narrow>::Run,
           For<Measure>::Run,
@@ -271,13 +247,13 @@ SpanLoops Build(const char* name) {
 }  // namespace
 
 const SpanLoops& PortableLoops() {
-  static const SpanLoops loops = Build<Portable>("portable");
+  static const SpanLoops loops = Build<Portable>(InstructionSet::kPortable, "portable");
   return loops;
 }
 
 const SpanLoops& FastestLoops() {
-  static const SpanLoops avx2 = Build<Avx2>("AVX2");
-  static const SpanLoops avx512 = Build<Avx512>("AVX-512");
+  static const SpanLoops avx2 = Build<Avx2>(InstructionSet::kAvx2, "AVX2");
+  static const SpanLoops avx512 = Build<Avx512>(InstructionSet::kAvx512, "AVX-512");
   if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return avx512;
   return __builtin_cpu_supports("avx2") ? avx2 : PortableLoops();
 }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/cpu/vectorized.h"
 #include "kernels/numerics.h"
 
 namespace fp8d::cpu {
@@ -35,7 +36,8 @@ struct SpanValues {
 
 // The vectorized inner loops of every CPU kernel, built for one instruction set.
 struct SpanLoops {
-  const char* instruction_set;
+  InstructionSet set;
+  const char* name;
   void (*widen)(const void* from, DType dtype, int64_t count, float* to);
   void (*narrow)(const float* from, int64_t count, DType dtype, void* to);
   SpanTally (*measure)(SpanValues values, int64_t count);
