@@ -132,6 +132,14 @@ def test_a_client_frees_its_session_where_no_thread_can_start(start_server):
     assert not server.client.sessions()
 
 
+def test_work_runs_in_place_only_where_no_thread_can_start():
+    at_exit = RuntimeError("can't create new thread at interpreter shutdown")
+    with mock.patch("threading.Thread.start", side_effect=[at_exit, RuntimeError("a handler's")]):
+        assert all_or_nothing(threading.current_thread) is threading.current_thread()
+        with pytest.raises(RuntimeError, match="a handler's"):
+            all_or_nothing(threading.current_thread)
+
+
 def test_a_deadline_ends_with_its_block():
     def block():
         with fp8d.deadline(60), fp8d.deadline(30):

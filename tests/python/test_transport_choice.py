@@ -11,7 +11,7 @@ import pytest
 
 import fp8d
 import reference
-from fp8d._transport import arena
+from fp8d._transport import arena, lease
 from raw import eventually
 from reference import assert_matches, normal
 
@@ -119,6 +119,18 @@ def test_a_dropped_client_deletes_its_hidden_session(start_server):
     gc.collect()
     assert eventually(lambda: not server.client.sessions())
     assert_matches(q, reference.quantize(X))
+
+
+def test_a_lost_hidden_session_is_forgotten(start_server, monkeypatch):
+    monkeypatch.setattr(lease, "_TRANSFER_LEASE_SECONDS", 1.0)
+    server = start_server()
+    with server.connect() as client:
+        client.quantize(X)
+        [hidden] = server.client.sessions()
+        assert hidden.id in lease._TRANSFER_SESSIONS
+        server.client.attach(hidden.id).delete()
+        assert eventually(lambda: hidden.id not in lease._TRANSFER_SESSIONS)
+        assert_matches(client.quantize(X), reference.quantize(X))
 
 
 def test_the_hidden_session(start_server):

@@ -77,7 +77,10 @@ def all_or_nothing(work: Callable[[], _Result]) -> _Result:
     try:
         try:
             _start(work, outcome)
-        except RuntimeError:  # Python 3.12.2, for one, starts no thread in `atexit`.
+        except RuntimeError as error:
+            # Python 3.12.2, for one, starts no thread in `atexit`. Handlers raise this type too.
+            if "new thread" not in str(error):
+                raise
             _run(work, outcome)
         with interruptible:
             return outcome.result()

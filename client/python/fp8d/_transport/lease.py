@@ -9,7 +9,7 @@ from functools import partial
 from fp8d._errors import ClosedError, Error, NotFoundError
 from fp8d._transport.interrupts import interruptible
 from fp8d._transport.retrying_channel import RetryingChannel
-from fp8d._transport.scope import Cancellation, Scope, expiry_after
+from fp8d._transport.scope import Cancellation, Scope, deadline, expiry_after
 from fp8d.v1 import session_pb2
 
 # Three renewals in a row can fail before the lease runs out.
@@ -18,6 +18,8 @@ _RENEWALS_PER_LEASE = 4
 _TRANSFER_LEASE_SECONDS = 60.0
 # By id. Left to expire, such a session would look like that of a client that died.
 _TRANSFER_SESSIONS: dict[str, RetryingChannel] = {}
+_EXIT_SECONDS = 2.0
+_ENDINGS = (NotFoundError, ClosedError, CancelledError)
 
 
 def period_of(session: session_pb2.Session) -> float:
@@ -40,7 +42,7 @@ def repeat(
         while not stop.requested.wait(pause):
             try:
                 Scope(expiry_after(timeout), stop).run(renew)
-            except (NotFoundError, ClosedError, CancelledError):
+            except _ENDINGS:
                 return
             except Error:
                 # If the fault lasts, the holder's next call reports it.
@@ -59,9 +61,16 @@ def open_transfer_session(channel: RetryingChannel, stop: Cancellation) -> sessi
     create = session_pb2.CreateSessionRequest(label="transfer", lease_seconds=lease)
     session: session_pb2.Session = channel.call(create).session
     _TRANSFER_SESSIONS[session.id] = channel
-    renew = partial(channel.connection.call, session_pb2.RenewSessionRequest(session_id=session.id))
-    period = period_of(session)
-    repeat(renew, period, period, stop, partial(delete_transfer_session, session.id))
+    delete = partial(delete_transfer_session, session.id)
+
+    def renew() -> None:
+        try:
+            channel.connection.call(session_pb2.RenewSessionRequest(session_id=session.id))
+        except _ENDINGS:
+            delete()
+            raise
+
+    repeat(renew, period_of(session), period_of(session), stop, delete)
     return session
 
 
@@ -73,5 +82,6 @@ def delete_transfer_session(session_id: str) -> None:
 
 @atexit.register
 def _delete_transfer_sessions() -> None:
-    for session_id in list(_TRANSFER_SESSIONS):
-        delete_transfer_session(session_id)
+    with deadline(_EXIT_SECONDS):
+        for session_id in list(_TRANSFER_SESSIONS):
+            delete_transfer_session(session_id)
