@@ -13,13 +13,17 @@ from unittest import mock
 import pytest
 
 import fp8d
+from fp8d._transport import lease
+from fp8d._transport.connection import Connection
 from fp8d._transport.interrupts import all_or_nothing, interruptible
 from fp8d._transport.scope import current_scope
+from fp8d.v1.session_pb2 import DeleteSessionRequest
 from interrupting import MARKS, interrupted, on_another_thread
 from raw import eventually
 from reference import assert_identical, normal
 
 pytestmark = MARKS
+AT_EXIT = "can't create new thread at interpreter shutdown"
 
 
 @pytest.mark.parametrize(
@@ -127,14 +131,31 @@ def test_a_client_frees_its_session_where_no_thread_can_start(start_server):
     client = server.connect(transport="shared_memory")
     client.quantize(normal(1 << 16))
     assert [session.label for session in server.client.sessions()] == ["transfer"]
-    with mock.patch("threading.Thread.start", side_effect=RuntimeError("at shutdown")):
+    with mock.patch("threading.Thread.start", side_effect=RuntimeError(AT_EXIT)):
         client.close()
     assert not server.client.sessions()
 
 
+def test_the_exit_has_one_deadline_where_no_thread_can_start(start_server, monkeypatch):
+    monkeypatch.setattr(lease, "_TRANSFER_SESSIONS", {})
+    server = start_server()
+    with contextlib.ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(server.connect(transport="shared_memory")).quantize(normal(1 << 16))
+        spy = mock.patch.object(
+            Connection, "_attempt", autospec=True, side_effect=Connection._attempt
+        )
+        no_threads = mock.patch("threading.Thread.start", side_effect=RuntimeError(AT_EXIT))
+        with server.paused(), no_threads, spy as attempt:
+            lease._delete_transfer_sessions()
+    calls = [call.args for call in attempt.call_args_list]
+    expiries = [scope.expiry for _, method, _, scope, _ in calls if method is DeleteSessionRequest]
+    assert (len(expiries), len(set(expiries))) == (3, 1)
+
+
 def test_work_runs_in_place_only_where_no_thread_can_start():
-    at_exit = RuntimeError("can't create new thread at interpreter shutdown")
-    with mock.patch("threading.Thread.start", side_effect=[at_exit, RuntimeError("a handler's")]):
+    errors = [RuntimeError(AT_EXIT), RuntimeError("a handler's")]
+    with mock.patch("threading.Thread.start", side_effect=errors):
         assert all_or_nothing(threading.current_thread) is threading.current_thread()
         with pytest.raises(RuntimeError, match="a handler's"):
             all_or_nothing(threading.current_thread)

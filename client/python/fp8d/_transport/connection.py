@@ -24,7 +24,7 @@ from fp8d._errors import (
 )
 from fp8d._transport.addresses import Target
 from fp8d._transport.credentials import Metadata
-from fp8d._transport.interrupts import interruptible, uninterrupted
+from fp8d._transport.interrupts import interruptible, no_thread_can_start, uninterrupted
 from fp8d._transport.retry_budget import RetryBudget
 from fp8d._transport.scope import Scope, current_scope, deadline, expiry_after
 from fp8d._transport.settings import Settings
@@ -145,16 +145,18 @@ class Connection:
         if self._settings.forked:
             return
 
-        def send(seconds: float) -> None:
-            scope = Scope(expiry_after(seconds), None)
+        def send(expiry: float) -> None:
+            scope = Scope(expiry, None)
             for request in requests:
                 with contextlib.suppress(Error):
                     self._attempt(type(request), request, scope, self._credentials.metadata)
 
         try:
-            sent = uninterrupted(lambda: send(_RELEASE_SECONDS))
-        except RuntimeError:  # Python 3.12.2, for one, starts no thread in `atexit`.
-            send(_RELEASE_WAIT_SECONDS)
+            sent = uninterrupted(lambda: send(expiry_after(_RELEASE_SECONDS)))
+        except RuntimeError as error:
+            if not no_thread_can_start(error):
+                raise
+            send(current_scope().limited_to(_RELEASE_WAIT_SECONDS).expiry)
             return
         with contextlib.suppress(CancelledError, DeadlineExceededError, TimeoutError):
             seconds = current_scope().limited_to(_RELEASE_WAIT_SECONDS).remaining()

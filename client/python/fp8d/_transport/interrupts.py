@@ -71,6 +71,11 @@ def uninterrupted(work: Callable[[], _Result]) -> Future[_Result]:
     return outcome
 
 
+def no_thread_can_start(error: RuntimeError) -> bool:
+    """Python 3.12.2, for one, starts none in `atexit`. Signal handlers raise this type too."""
+    return "new thread" in str(error)
+
+
 def all_or_nothing(work: Callable[[], _Result]) -> _Result:
     """Ctrl-C takes effect before `work` starts, or when it has ended. A second one does at once."""
     outcome: Future[_Result] = Future()
@@ -78,8 +83,7 @@ def all_or_nothing(work: Callable[[], _Result]) -> _Result:
         try:
             _start(work, outcome)
         except RuntimeError as error:
-            # Python 3.12.2, for one, starts no thread in `atexit`. Handlers raise this type too.
-            if "new thread" not in str(error):
+            if not no_thread_can_start(error):
                 raise
             _run(work, outcome)
         with interruptible:
