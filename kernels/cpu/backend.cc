@@ -149,8 +149,9 @@ class CpuBackend final : public Backend {
 }  // namespace
 
 std::unique_ptr<Backend> NewBackend(Options options) {
+  const std::span<const SpanLoops> loops = SupportedLoops();
   return std::make_unique<CpuBackend>(
-      Context(options.portable ? PortableLoops() : FastestLoops(), options.threads));
+      Context(options.portable ? loops.front() : loops.back(), options.threads));
 }
 
 }  // namespace fp8d::cpu

@@ -246,16 +246,12 @@ SpanLoops Build(InstructionSet set, const char* name) {
 
 }  // namespace
 
-const SpanLoops& PortableLoops() {
-  static const SpanLoops loops = Build<Portable>(InstructionSet::kPortable, "portable");
-  return loops;
-}
-
-const SpanLoops& FastestLoops() {
-  static const SpanLoops avx2 = Build<Avx2>(InstructionSet::kAvx2, "AVX2");
-  static const SpanLoops avx512 = Build<Avx512>(InstructionSet::kAvx512, "AVX-512");
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return avx512;
-  return __builtin_cpu_supports("avx2") ? avx2 : PortableLoops();
+std::span<const SpanLoops> SupportedLoops() {
+  static const SpanLoops loops[] = {Build<Portable>(InstructionSet::kPortable, "portable"),
+                                    Build<Avx2>(InstructionSet::kAvx2, "AVX2"),
+                                    Build<Avx512>(InstructionSet::kAvx512, "AVX-512")};
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) return loops;
+  return std::span(loops).first(__builtin_cpu_supports("avx2") ? 2 : 1);
 }
 
 }  // namespace fp8d::cpu

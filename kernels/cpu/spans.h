@@ -2,6 +2,7 @@
 #define FP8D_KERNELS_CPU_SPANS_H_
 
 #include <cstdint>
+#include <span>
 
 #include "kernels/cpu/vectorized.h"
 #include "kernels/numerics.h"
@@ -52,9 +53,8 @@ struct SpanLoops {
                         float* amaxes, float* scales, uint8_t* to);
 };
 
-const SpanLoops& PortableLoops();
-// AVX-512 or AVX2, if the processor has it.
-const SpanLoops& FastestLoops();
+// Those that this processor can run, from the portable ones to the fastest.
+std::span<const SpanLoops> SupportedLoops();
 
 // The address of the element at `index`.
 inline const void* ElementAt(const void* data, DType dtype, int64_t index) {

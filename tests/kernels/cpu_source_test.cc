@@ -30,7 +30,6 @@ TEST(BranchlessExp, GivesTheSigmoidItsLimits) {
   EXPECT_TRUE(std::isnan(Sigmoid(std::numeric_limits<float>::quiet_NaN())));
 }
 
-// Otherwise a run that resumes on another processor would not repeat an unbroken one.
 TEST(SourceReader, GivesTheSameBitsUnderEveryInstructionSet) {
   constexpr int64_t kRows = 64;
   constexpr int64_t kCols = kSpan + 38;
@@ -57,8 +56,11 @@ TEST(SourceReader, GivesTheSameBitsUnderEveryInstructionSet) {
   using enum Producer;
   for (const Producer producer : {kLayerNorm, kRmsNorm, kSwiGlu, kActivation, kLayerNormBackward,
                                   kRmsNormBackward, kSwiGluBackward, kActivationBackward}) {
-    EXPECT_TRUE(produce(PortableLoops(), producer) == produce(FastestLoops(), producer))
-        << static_cast<int>(producer);
+    const auto portable = produce(SupportedLoops().front(), producer);
+    for (const SpanLoops& loops : SupportedLoops()) {
+      EXPECT_TRUE(produce(loops, producer) == portable)
+          << loops.name << ", producer " << static_cast<int>(producer);
+    }
   }
 }
 
