@@ -141,10 +141,15 @@ class Caster {
   template <typename Body>
   void ForEachRun(Cell cell, const Body& body, bool widens = false) const {
     const int64_t run = per_column() ? kSpan : std::min(kSpan, int64_t{1} << group_.col_shift);
+    // The processor's own prefetcher does not follow short pieces of rows that lie far apart.
+    const int64_t width = cell.col_end - cell.col;
+    const bool prefetches = width < std::min(kSpan, job_.source.cols);
+    const int64_t ahead = CeilDiv(kSpan, width);
     float floats[kSpan];
     for (int64_t row = cell.row; row < cell.row_end; ++row) {
       for (int64_t col = cell.col; col < cell.col_end; col += kSpan) {
         const int64_t count = std::min(kSpan, cell.col_end - col);
+        if (prefetches && row + ahead < cell.row_end) reader_.Prefetch(row + ahead, col, count);
         SpanValues values = floats;
         if (cell.kept) {
           values = cell.KeptAt(row, col);

@@ -131,6 +131,14 @@ SpanValues SourceReader::Peek(int64_t row, int64_t col, int64_t count, float* va
   return values;
 }
 
+void SourceReader::Prefetch(int64_t row, int64_t col, int64_t count) const {
+  if (source_.producer != Producer::kNone) return;
+  const auto* bytes = static_cast<const char*>(
+      ElementAt(source_.input.data, source_.dtype, row * source_.input.pitch + col));
+  const int64_t size = count * SizeOf(source_.dtype);
+  for (int64_t i = 0; i < size; i += 64) __builtin_prefetch(bytes + i, 0, 2);
+}
+
 void SourceReader::Read(int64_t row, int64_t col, int64_t count, float* values) const {
   const Span span{row, col, count};
   if (source_.producer == Producer::kNone) return Widen(source_.input, span, values);

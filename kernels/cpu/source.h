@@ -22,6 +22,9 @@ class SourceReader {
   // The same, or the values where they lie, if the loops can read them there.
   SpanValues Peek(int64_t row, int64_t col, int64_t count, float* values) const;
 
+  // Starts to fetch such values into the cache, unless a producer makes them.
+  void Prefetch(int64_t row, int64_t col, int64_t count) const;
+
   void WriteTo(Rows<void> matrix, DType dtype) const;
 
   // Fills `sums` with the values' column sums, and the source's own gradients. Each is optional.
