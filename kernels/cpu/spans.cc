@@ -136,7 +136,7 @@ class FiniteEncoder {
   int32_t max_ = static_cast<int32_t>(BitsOf(MaxValue(kFormat)));
 };
 
-// Only a span with one scale is bf16.
+// In a span of bf16, the two values of a pair must have one scale.
 template <Format kFormat, typename Element, typename Scales>
 void CastFinite(const Element* __restrict values, int64_t count, Scales scale,
                 uint8_t* __restrict to) {
@@ -145,7 +145,7 @@ void CastFinite(const Element* __restrict values, int64_t count, Scales scale,
   for (int64_t i = 0; i < pairs; ++i) {
     uint32_t pair;
     std::memcpy(&pair, values + 2 * i, sizeof pair);
-    const uint16_t bytes = encode.Pair(pair, scale(0));
+    const uint16_t bytes = encode.Pair(pair, scale(2 * i));
     std::memcpy(to + 2 * i, &bytes, sizeof bytes);
   }
   for (int64_t i = 2 * pairs; i < count; ++i) to[i] = encode(ValueOf(values[i]), scale(i));
@@ -212,7 +212,16 @@ uint32_t CastRunsAs(const Element* values, int64_t runs, ScaleRule rule, float* 
     nonfinite += found.nonfinite;
   }
   for (int64_t i = 0; i < runs; ++i) scales[i] = ScaleFromAmax(amaxes[i], rule);
-  for (int64_t i = 0; i < runs; ++i) {
+  // One run of 32 bf16 values would fill only half of the widest vectors, so two go together.
+  const int64_t paired = kRun == 32 && std::is_same_v<Element, uint16_t> ? runs / 2 * 2 : 0;
+  for (int64_t i = 0; i < paired; i += 2) {
+    Prefetch<2 * kRun>(values + (runs + i) * kRun);
+    const auto scale = [first = BitsOf(scales[i]), second = BitsOf(scales[i + 1])](int64_t at) {
+      return FloatOf(Select(static_cast<int32_t>(at) < kRun, first, second));
+    };
+    CastFinite<kFormat>(values + i * kRun, int64_t{2} * kRun, scale, to + i * kRun);
+  }
+  for (int64_t i = paired; i < runs; ++i) {
     Prefetch<kRun>(values + (runs + i) * kRun);
     const auto scale = [own = scales[i]](int64_t) { return own; };
     CastFinite<kFormat>(values + i * kRun, kRun, scale, to + i * kRun);

@@ -123,6 +123,16 @@ TEST_P(Casts, DenseRows) {
   }
 }
 
+// A CPU casts two blocks of bf16 together.
+TEST_P(Casts, AnOddCountOfMxBlocks) {
+  for (const int64_t blocks : {3, 67}) {
+    CastCase c = DenseCase(*this, 5, 32 * blocks, DType::kBf16, kMxGroup, Producer::kNone);
+    c.target->data = true;
+    c.target->transposed = false;
+    CheckCasts(*this, {c});
+  }
+}
+
 TEST_P(Casts, DenseTiles) {
   using enum Producer;
   for (int round = 0; round < 60; ++round) {
