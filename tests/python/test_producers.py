@@ -97,6 +97,17 @@ def test_layer_norm_of_rows_far_from_zero(client):
 
 
 @norms
+def test_a_nonfinite_input_spreads_within_its_row(client, kind):
+    x = normal((3, 256))
+    x[0, 5], x[1, 7] = np.nan, np.inf
+    with np.errstate(invalid="ignore"):
+        exact = exact_norm(x, kind())
+    q = client.quantize(x, norm=kind())
+    assert q.nonfinite == np.isnan(exact).sum() == 256 + (1 if kind is fp8d.RMSNorm else 256)
+    assert_close(q, exact)
+
+
+@norms
 def test_norm_of_a_transposed_input(client, kind):
     x = normal((200, 70)).T
     assert_close(client.quantize(x, norm=kind(), format="e5m2"), exact_norm(x, kind()))
